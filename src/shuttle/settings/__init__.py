@@ -1,0 +1,1 @@
+"""Settings under `shuttle.*` in the Dask config: one frozen dataclass a section."""

@@ -1,0 +1,17 @@
+"""Settings of `shuttle sort`."""
+
+from dataclasses import dataclass
+
+from shuttle.settings.section import Section, setting, size, whole
+
+
+@dataclass(frozen=True)
+class SortSettings(Section):
+    section = "sort"
+
+    chunk_size: int | None = setting(
+        None, size, "Input bytes for one sort task. Default: chosen from the input and the memory."
+    )
+    batch_size: int | None = setting(
+        None, whole(2), "The most runs that one merge takes at once. Default: as many as fit."
+    )

@@ -1,0 +1,1 @@
+"""`shuttle sort`. Start reading at `plan.py`."""

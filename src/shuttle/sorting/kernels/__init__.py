@@ -1,0 +1,1 @@
+"""Numba kernels over arrays. They release the GIL and allocate nothing."""

@@ -1,0 +1,178 @@
+"""Every unsafe memory access of the kernels.
+
+Positions are never negative, which spares Numba's wrap-around test. Words are int64
+throughout, because Numba turns a mix of signed and unsigned integers into floats.
+With `NUMBA_BOUNDSCHECK=1` each access is checked against its array.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+_I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+_POINTER = _I8.as_pointer()
+_BYTES = types.Array(types.uint8, 1, "C")
+
+
+class _Call:
+    """One use of an intrinsic: its arguments, with integers widened to int64, and a builder."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
+        self.context, self.builder = context, builder
+        self.kinds, self.values = signature.args, values
+
+    def array(self, argument: int) -> Any:
+        make = self.context.make_array(self.kinds[argument])
+        return make(self.context, self.builder, self.values[argument])
+
+    def pointer(self, argument: int, count: Any = None) -> Any:
+        """The address of `count` items of an array, at the position in the next argument."""
+        array, position = self.array(argument), self.values[argument + 1]
+        if count is not None and self.context.enable_boundscheck:
+            past = self.builder.icmp_signed(">", self.builder.add(position, count), array.nitems)
+            before = self.builder.icmp_signed("<", self.builder.or_(position, count), _I64(0))
+            with cgutils.if_unlikely(self.builder, self.builder.or_(past, before)):
+                self.context.call_conv.return_user_exc(self.builder, IndexError, ("out of bounds",))
+        return self.builder.gep(array.data, [position])
+
+    def span(self, argument: int, width: int) -> Any:
+        """A pointer to `width` bytes of a byte array, as one integer."""
+        pointer = self.pointer(argument, _I64(width))
+        return self.builder.bitcast(pointer, ir.IntType(8 * width).as_pointer())
+
+    def function(self, name: str, result: Any, *arguments: Any) -> Any:
+        kind = ir.FunctionType(result, [argument.type for argument in arguments])
+        declared = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        return self.builder.call(declared, arguments)
+
+
+def _lowered(result: Any) -> Callable[[Callable[[_Call], Any]], Any]:
+    def declare(emit: Callable[[_Call], Any]) -> Any:
+        def typer(_: Any, *kinds: Any) -> Any:
+            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
+                given = zip(cgutils.unpack_tuple(builder, packed[0]), kinds, widened, strict=True)
+                values = [context.cast(builder, value, kind, wide) for value, kind, wide in given]
+                value = emit(_Call(context, builder, result(*widened), values))
+                return context.get_dummy_value() if result is types.void else value
+
+            widened = [kind if isinstance(kind, types.Array) else types.int64 for kind in kinds]
+            return result(types.StarArgTuple.from_types(kinds)), generate
+
+        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
+        return intrinsic(typer)
+
+    return declare
+
+
+@_lowered(types.int64)
+def get(call: _Call) -> Any:
+    """get(array, position): the item, as an int64."""
+    item = call.builder.load(call.pointer(0, _I64(1)))
+    return call.context.cast(call.builder, item, call.kinds[0].dtype, types.int64)
+
+
+@_lowered(types.void)
+def put(call: _Call) -> None:
+    """put(array, position, value): store the value, cut to the item's width."""
+    item = call.context.cast(call.builder, call.values[2], types.int64, call.kinds[0].dtype)
+    call.builder.store(item, call.pointer(0, _I64(1)))
+
+
+@_lowered(types.int64)
+def load8(call: _Call) -> Any:
+    """load8(bytes, position): eight bytes, the first in the lowest bits."""
+    return call.builder.load(call.span(0, 8), align=1)
+
+
+@_lowered(types.void)
+def store8(call: _Call) -> None:
+    """store8(bytes, position, word): the reverse of `load8`."""
+    call.builder.store(call.values[2], call.span(0, 8), align=1)
+
+
+@_lowered(types.void)
+def copy(call: _Call) -> None:
+    """copy(target, position, source, position, count): `memcpy` between arrays of one type."""
+    count = call.values[4]
+    width = call.kinds[0].dtype.bitwidth // 8
+    cgutils.raw_memcpy(call.builder, call.pointer(0, count), call.pointer(2, count), count, width)
+
+
+@_lowered(types.int64)
+def find(call: _Call) -> Any:
+    """find(bytes, start, end, byte): where `byte` first is in `[start, end)`, or `end`."""
+    builder, (_, start, end, byte) = call.builder, call.values
+    count = builder.sub(end, start)
+    first = call.pointer(0, count)
+    found = call.function("memchr", _POINTER, first, builder.trunc(byte, _I32), count)
+    distance = builder.sub(builder.ptrtoint(found, _I64), builder.ptrtoint(first, _I64))
+    return builder.select(cgutils.is_null(builder, found), end, builder.add(start, distance))
+
+
+@_lowered(types.int64)
+def matches64(call: _Call) -> Any:
+    """matches64(bytes, position, byte): bit i tells whether `bytes[position + i]` is `byte`."""
+    builder, vector = call.builder, ir.VectorType(_I8, 64)
+    loaded = builder.load(builder.bitcast(call.span(0, 64), vector.as_pointer()), align=1)
+    one = builder.insert_element(vector(None), builder.trunc(call.values[2], _I8), _I32(0))
+    every = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
+    return builder.bitcast(builder.icmp_unsigned("==", loaded, every), _I64)
+
+
+@_lowered(types.void)
+def prefetch(call: _Call) -> None:
+    """prefetch(array, position): start loading this cache line. Any position is safe."""
+    pointer = call.builder.bitcast(call.pointer(0), _POINTER)
+    call.function("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
+
+
+@_lowered(_BYTES)
+def bytes_at(call: _Call) -> Any:
+    """bytes_at(address, count): an array over memory that the caller keeps alive."""
+    array = call.context.make_array(_BYTES)(call.context, call.builder)
+    data = call.builder.inttoptr(call.values[0], _POINTER)
+    call.context.populate_array(array, data, [call.values[1]], [_I64(1)], _I64(1), None)
+    return array._getvalue()
+
+
+@_lowered(types.int64)
+def swap_bytes(call: _Call) -> Any:
+    """swap_bytes(word): turns a `load8` into a word that compares as its bytes do."""
+    return call.builder.bswap(call.values[0])
+
+
+@_lowered(types.int64)
+def leading_zeros(call: _Call) -> Any:
+    """leading_zeros(word): 64 for zero."""
+    return call.builder.ctlz(call.values[0], cgutils.false_bit)
+
+
+@_lowered(types.int64)
+def trailing_zeros(call: _Call) -> Any:
+    """trailing_zeros(word): 64 for zero."""
+    return call.builder.cttz(call.values[0], cgutils.false_bit)
+
+
+@_lowered(types.int64)
+def shift_right(call: _Call) -> Any:
+    """shift_right(word, bits): shifts zeros in. `bits` is below 64."""
+    return call.builder.lshr(*call.values)
+
+
+@_lowered(types.int64)
+def divide(call: _Call) -> Any:
+    """divide(word, divisor): unsigned, so a constant divisor becomes one multiplication."""
+    return call.builder.udiv(*call.values)
+
+
+@_lowered(types.int64)
+def choose(call: _Call) -> Any:
+    """choose(condition, word, other): a conditional move, for tests that cannot be predicted."""
+    condition, word, other = call.values
+    chosen = call.builder.select(cgutils.is_not_null(call.builder, condition), word, other)
+    chosen.set_metadata("unpredictable", call.builder.module.add_metadata([]))
+    return chosen

@@ -1,0 +1,27 @@
+"""How kernels are compiled, and the array types that they take."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Offsets = NDArray[np.int64]
+Words = NDArray[np.int64]
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+# Without the runtime a kernel cannot allocate, and passing an array costs no atomic count.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
+
+
+def kernel(function: F) -> F:
+    """Compile on first use, for calls from Python: cached on disk, with the GIL released."""
+    return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+
+
+def inline(function: F) -> F:
+    """Compile a small helper into each kernel that calls it."""
+    return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
