@@ -135,7 +135,9 @@ def bytes_at(call: _Call) -> Any:
     """bytes_at(address, count): an array over memory that the caller keeps alive."""
     array = call.context.make_array(_BYTES)(call.context, call.builder)
     data = call.builder.inttoptr(call.values[0], _POINTER)
-    call.context.populate_array(array, data, [call.values[1]], [_I64(1)], _I64(1), None)
+    call.context.populate_array(
+        array, data=data, shape=[call.values[1]], strides=[_I64(1)], itemsize=_I64(1), meminfo=None
+    )
     return array._getvalue()
 
 
