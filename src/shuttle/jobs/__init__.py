@@ -1,0 +1,9 @@
+"""Runs a plan's stages on Dask: attempts, duplicates, drills, the journal and the report.
+
+The names here import without `distributed`.
+"""
+
+from shuttle.jobs.plan import Attempt, Plan, Stage, StageResult
+from shuttle.jobs.report import AttemptRecord, Report, TaskCounts
+
+__all__ = ["Attempt", "AttemptRecord", "Plan", "Report", "Stage", "StageResult", "TaskCounts"]

@@ -1,0 +1,82 @@
+"""What a job is made of: a plan yields stages, and each task of a stage runs as attempts."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Protocol
+
+if TYPE_CHECKING:
+    from shuttle.shuffle import Reader, Totals, Writer
+
+
+class Attempt(Protocol):
+    """One try at a task, as the task's code sees it."""
+
+    @property
+    def id(self) -> str:
+        """Unique, also across resumes, and safe in a file name."""
+
+    @property
+    def index(self) -> int:
+        """The task's place in its stage, which is also its map number."""
+
+    @property
+    def writer(self) -> Writer:
+        """The writer of the stage's shuffle. The runner finishes and commits it."""
+
+    def reader(self, shuffle: str, partition: int) -> Reader:
+        """A reader of what the earlier stage named `shuffle` wrote."""
+
+    def check(self) -> None:
+        """Raise `CancelledError` if the attempt was killed. Cheap: call it every few ms."""
+
+    def advance(self, nbytes: int) -> None:
+        """Count `nbytes` of the task's size as done, and `check`."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Tasks that may all run at once, each of them perhaps more than once."""
+
+    name: str
+    """Unique in the job. Also the name of the shuffle that the stage writes."""
+    task: Callable[[Attempt, Any], Any]
+    """Picklable and deterministic. Each worker unpickles it once, and its threads share it."""
+    items: Sequence[Any]
+    """One task each. Task i is map i."""
+    kind: str = ""
+    """Statistics are kept by kind. Tasks of no kind are never duplicated, drilled or counted."""
+    sizes: Sequence[int] | None = None
+    """Bytes of work for each task, for progress and to tell a straggler from a large task."""
+    partitions: int = 0
+    """Above zero if the stage writes a shuffle."""
+    aligned: bool = False
+    """Task i writes partition i only."""
+    streamed: bool = False
+    """Aligned, and the client takes the partitions in order as they commit."""
+    releases: tuple[str, ...] = ()
+    """Shuffles that no later stage reads."""
+    undo: Callable[[Any], None] | None = None
+    """Called with each committed value if the job fails or is cancelled. Idempotent."""
+
+
+@dataclass(frozen=True)
+class StageResult:
+    """What a plan gets back for a stage."""
+
+    values: list[Any]
+    """What each task returned."""
+    totals: Totals | None = None
+    """Records and size by partition, if the stage wrote a shuffle."""
+
+
+class Plan(Protocol):
+    """A picklable recipe for a job."""
+
+    def stages(self) -> Generator[Stage, StageResult, Any]:
+        """Yield each stage, and return the job's result.
+
+        This runs on the scheduler's event loop, so it does no I/O and no heavy work. A resumed
+        job replays it against the journal, so the same results must give the same stages.
+        """

@@ -1,0 +1,95 @@
+"""What a finished job says about itself."""
+
+import dataclasses
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
+
+Outcome = Literal["successful", "failed", "killed"]
+Extended = TypeVar("Extended", bound="Report")
+
+
+@dataclass(frozen=True)
+class TaskCounts:
+    """`total` counts tasks and the others attempts: scheduled = successful + failed + killed."""
+
+    total: int = 0
+    scheduled: int = 0
+    successful: int = 0
+    failed: int = 0
+    killed: int = 0
+    average_seconds: float = 0.0
+    """The mean time of a successful attempt."""
+    resumed: int = 0
+    """Tasks that an earlier run had committed."""
+
+
+@dataclass(frozen=True)
+class AttemptRecord:
+    """One attempt on the job's timeline. Times are seconds since the job began."""
+
+    stage: str
+    kind: str
+    task: int
+    worker: str
+    start: float
+    end: float
+    outcome: Outcome
+    reason: str = ""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """The statistics of a job. Sorting and transfer extend it with their own fields and rows."""
+
+    job: str = ""
+    """The job's id. Empty if the work needed no cluster."""
+    detached: bool = False
+    """The job is still running, so there are no figures yet."""
+    seconds: float = 0.0
+    redundancy: int = 1
+    task_fail_probability: float = 0.0
+    node_fail_probability: float = 0.0
+    seed: int | None = None
+    """The seed of the drills, if there were any."""
+    notes: tuple[str, ...] = ()
+    tasks: Mapping[str, TaskCounts] = field(default_factory=dict)
+    attempts: tuple[AttemptRecord, ...] = field(default=(), repr=False)
+
+    def extend(self, into: type[Extended], **fields: Any) -> Extended:
+        """This report as the subclass `into`, with `fields` added or replaced."""
+        own = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        return into(**(own | fields))
+
+    def as_dict(self) -> dict[str, Any]:
+        """The report as JSON values. The counts of kind `sort` are under `sort_tasks`."""
+        fields = dataclasses.asdict(self)
+        counts = {f"{kind}_tasks": counts for kind, counts in fields.pop("tasks").items()}
+        attempts = fields.pop("attempts")
+        return fields | counts | {"attempts": list(attempts)}
+
+    def rows(self) -> list[tuple[str, str]]:
+        """The report for people, as (label, text)."""
+        rows = [
+            ("Redundancy", str(self.redundancy)),
+            ("Task fail probability", f"{self.task_fail_probability:g}"),
+            ("Node fail probability", f"{self.node_fail_probability:g}"),
+        ]
+        if self.seed is not None:
+            rows.append(("Seed", str(self.seed)))
+        for kind, counts in self.tasks.items():
+            resumed = f", {counts.resumed} done before resuming" if counts.resumed else ""
+            text = (
+                f"{counts.total} total, {counts.scheduled} scheduled, {counts.successful} "
+                f"successful, {counts.failed} failed, {counts.killed} killed{resumed}"
+            )
+            rows.append((f"{kind.capitalize()} tasks", text))
+        for kind, counts in self.tasks.items():
+            rows.append((f"Average {kind} time", f"{counts.average_seconds:.3f} s"))
+        rows.append(("Overall time", f"{self.seconds:.2f} s"))
+        return rows
+
+    def __str__(self) -> str:
+        rows = self.rows() + [("Note", note) for note in self.notes]
+        width = max(len(label) for label, _ in rows) + 1
+        return "\n".join(f"{label + ':':<{width}} {text}" for label, text in rows)
