@@ -1,0 +1,61 @@
+"""Files on disk, S3, HDFS and other stores: pinned reads, and outputs that appear whole.
+
+Everything here is synchronous, safe in threads and picklable.
+"""
+
+from shuttle.storage.errors import AccessError, NotFoundError
+from shuttle.storage.files import (
+    check_writable,
+    file_info,
+    free_space,
+    limits,
+    list_files,
+    list_folders,
+    make_folder,
+    make_private_folder,
+    put_file,
+    read_file,
+    read_into,
+    remove_file,
+    remove_leftovers,
+    remove_tree,
+    stage,
+    write_file,
+)
+from shuttle.storage.location import Location
+from shuttle.storage.mounts import is_in_memory, is_stream
+from shuttle.storage.search import find_sources
+from shuttle.storage.source import Source
+from shuttle.storage.staged import Receipt, Staged
+from shuttle.storage.store import Buffer, FileInfo, Limits
+
+__all__ = [
+    "AccessError",
+    "Buffer",
+    "FileInfo",
+    "Limits",
+    "Location",
+    "NotFoundError",
+    "Receipt",
+    "Source",
+    "Staged",
+    "check_writable",
+    "file_info",
+    "find_sources",
+    "free_space",
+    "is_in_memory",
+    "is_stream",
+    "limits",
+    "list_files",
+    "list_folders",
+    "make_folder",
+    "make_private_folder",
+    "put_file",
+    "read_file",
+    "read_into",
+    "remove_file",
+    "remove_leftovers",
+    "remove_tree",
+    "stage",
+    "write_file",
+]

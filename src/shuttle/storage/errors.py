@@ -1,0 +1,64 @@
+"""What goes wrong in a store, in the words that all stores share."""
+
+import errno
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shuttle.errors import InputError, ShuttleError, StoreError, StoreFullError, UsageError
+
+_FULL = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+_REFUSED = {errno.EROFS, errno.ENAMETOOLONG, errno.ELOOP}
+
+
+class NotFoundError(InputError):
+    """There is no such file."""
+
+
+class AccessError(StoreError, UsageError):
+    """A store refuses a request, and would refuse it again."""
+
+
+def not_found(location: object) -> NotFoundError:
+    return NotFoundError(f"cannot read {location}: no such file or folder")
+
+
+def changed(location: object) -> InputError:
+    return InputError(f"{location} changed while it was being read; run again once it is stable")
+
+
+def too_short(location: object, end: int) -> InputError:
+    return InputError(f"{location} is cut short: it ends before byte {end}")
+
+
+@contextmanager
+def reading(location: object) -> Iterator[None]:
+    """Turn an `OSError` into an error that names what was being read."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError):
+        raise not_found(location) from None
+    except OSError as error:
+        lasting = isinstance(error, PermissionError | IsADirectoryError) or error.errno in _REFUSED
+        kind = InputError if lasting else StoreError
+        raise kind(f"cannot read {location}: {_reason(error)}") from None
+
+
+@contextmanager
+def writing(location: object) -> Iterator[None]:
+    """Turn an `OSError` into an error that names what was being written."""
+    try:
+        yield
+    except OSError as error:
+        raise _write_error(error)(f"cannot write {location}: {_reason(error)}") from None
+
+
+def _write_error(error: OSError) -> type[ShuttleError]:
+    if error.errno in _FULL:
+        return StoreFullError
+    lasting = PermissionError | IsADirectoryError | NotADirectoryError | FileExistsError
+    return AccessError if isinstance(error, lasting) or error.errno in _REFUSED else StoreError
+
+
+def _reason(error: OSError) -> str:
+    # Java servers append their stack trace.
+    return (error.strerror or str(error) or type(error).__name__).partition("\n")[0]

@@ -1,0 +1,122 @@
+"""Whole files, folders and outputs, in any store."""
+
+import time
+from collections.abc import Iterable, Sequence
+
+from shuttle.errors import UsageError
+from shuttle.storage.errors import not_found
+from shuttle.storage.location import Location
+from shuttle.storage.search import natural_key
+from shuttle.storage.source import Source
+from shuttle.storage.staged import Staged
+from shuttle.storage.store import Buffer, FileInfo, Limits, as_bytes, is_scratch
+
+
+def stage(
+    location: Location,
+    token: str,
+    parts: int,
+    sizes: Sequence[int] | None,
+    *,
+    block_size: int | None = None,
+) -> Staged:
+    """Begin an output of `parts` parts, of any `sizes`; `None` if they are not known yet.
+
+    `token` tells this job's output from another's. `block_size` matters only on HDFS.
+    """
+    if sizes is not None and len(sizes) != parts:
+        raise UsageError(f"{len(sizes)} sizes were given for the {parts} parts of {location}")
+    known = None if sizes is None else tuple(int(size) for size in sizes)
+    return location.store.stage(location, token, parts, known if parts else (), block_size)
+
+
+def put_file(
+    location: Location, buffers: Iterable[Buffer], *, block_size: int | None = None
+) -> None:
+    """Publish a small output in one step, making any folders above it. On S3, one request."""
+    location.store.write(location, buffers, False, block_size)
+
+
+def check_writable(location: Location, *, block_size: int | None = None) -> None:
+    """Fail now if `location` could not be published later."""
+    location.store.check_writable(location, block_size)
+
+
+def limits(location: Location) -> Limits:
+    return location.store.limits
+
+
+def write_file(location: Location, buffers: Iterable[Buffer]) -> None:
+    """Write a file that only this user can read. It appears whole or not at all."""
+    location.store.write(location, buffers, True, None)
+
+
+def read_into(location: Location, offset: int, buffer: Buffer) -> None:
+    """Fill `buffer`. A missing file is a `NotFoundError`, and a short one an `InputError`."""
+    if view := as_bytes(buffer):
+        location.store.read_into(location, offset, view, None)
+
+
+def read_file(location: Location) -> bytes:
+    """All of a file. A missing one is a `NotFoundError`."""
+    found = file_info(location)
+    if found is None or found.is_folder:
+        raise not_found(location)
+    return bytes(Source(location, found.size, found.version).read())
+
+
+def file_info(location: Location) -> FileInfo | None:
+    """The file or folder at `location`, if there is one."""
+    return location.store.info(location)
+
+
+def list_files(location: Location, *, recursive: bool = False) -> list[FileInfo]:
+    """The finished files in a folder, in natural order; none if it is missing."""
+    found = location.store.walk(location) if recursive else location.store.children(location)
+    return [entry for entry in _finished(found) if not entry.is_folder]
+
+
+def list_folders(location: Location) -> list[Location]:
+    """The folders directly in a folder, in natural order; none if it is missing."""
+    found = location.store.children(location)
+    return [entry.location for entry in _finished(found) if entry.is_folder]
+
+
+def remove_file(location: Location) -> None:
+    """Remove a file, if it is there."""
+    location.store.remove(location)
+
+
+def remove_tree(location: Location) -> None:
+    """Remove a folder and all in it, if it is there."""
+    location.store.remove_tree(location)
+
+
+def remove_leftovers(folder: Location, idle: float) -> list[Location]:
+    """Remove the unfinished outputs directly in `folder` that saw no write for `idle` seconds."""
+    store, removed = folder.store, []
+    for entry in list(store.children(folder)):
+        if is_scratch(entry.location.name) and time.time() - store.last_write(entry) >= idle:
+            store.discard(entry.location)
+            removed.append(entry.location)
+    return removed
+
+
+def make_folder(location: Location) -> None:
+    """Make a folder and those above it, if they are missing."""
+    location.store.make_folder(location, False)
+
+
+def make_private_folder(location: Location) -> None:
+    """Make a folder that only this user can enter. Another user's folder is refused."""
+    location.store.make_folder(location, True)
+
+
+def free_space(location: Location) -> int | None:
+    """Bytes that can still be written at `location`, if its store tells."""
+    return location.store.free_space(location)
+
+
+def _finished(entries: Iterable[FileInfo]) -> list[FileInfo]:
+    kept = (entry for entry in entries if not is_scratch(entry.location.name))
+    return sorted(kept, key=lambda entry: natural_key(entry.location.path))

@@ -1,0 +1,1 @@
+"""Local disks, and network file systems that are mounted like them."""

@@ -1,0 +1,158 @@
+"""What a kind of store must be able to do. Each has a row in the table in `location`."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from shuttle.errors import UsageError
+from shuttle.sizes import MIB, format_size
+from shuttle.storage.errors import AccessError
+from shuttle.storage.location import Location
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+    from shuttle.storage.staged import Staged
+
+Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"
+
+_SCRATCH = re.compile(r"\.shuttle-[0-9a-f]{24}")
+_UNLIMITED = 1 << 62
+
+
+def as_bytes(buffer: Buffer) -> memoryview:
+    """A flat view of a contiguous buffer, with no copy."""
+    view = memoryview(buffer)  # type: ignore[arg-type]
+    return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def scratch_beside(target: Location, token: str | None = None) -> Location:
+    """The hidden name where `target` is put together: the same for a token, else a new one."""
+    seed = os.urandom(16) if token is None else os.fsencode(f"{token}/{target.name}")
+    # A digest, as the target's own name may be as long as a name can be.
+    return target.parent / f".shuttle-{hashlib.blake2b(seed, digest_size=12).hexdigest()}"
+
+
+def is_scratch(name: str) -> bool:
+    return _SCRATCH.fullmatch(name) is not None
+
+
+@dataclass(frozen=True)
+class FileInfo:
+    location: Location
+    size: int
+    mtime: float
+    version: str = ""  # differs once the contents may differ
+    is_folder: bool = False
+
+
+@dataclass(frozen=True)
+class Limits:
+    """The parts that a store joins by its own means. Others work too, but move twice."""
+
+    min_part: int = 1
+    max_part: int = _UNLIMITED
+    max_parts: int = _UNLIMITED
+
+    def part_size(self, total: int, given: int | None = None, preferred: int = 16 * MIB) -> int:
+        """The size of parts for `total` bytes: `given` if it can work, else near `preferred`."""
+        least = max(self.min_part, -(-total // self.max_parts))
+        if least > self.max_part:
+            most = format_size(self.max_part * self.max_parts)
+            raise UsageError(f"a file in this store holds at most {most}, not {format_size(total)}")
+        if given is None:
+            return min(max(preferred, -(-least // MIB) * MIB), self.max_part)
+        if not least <= given <= self.max_part:
+            bound = f"at least {format_size(least)}"
+            if given > least:
+                bound = f"at most {format_size(self.max_part)}"
+            raise UsageError(
+                f"parts of {format_size(given)} cannot make a file of {format_size(total)} "
+                f"in this store: choose {bound}"
+            )
+        return given
+
+
+class Store(ABC):
+    """A connection to one disk, bucket or file system. It caches no listing."""
+
+    limits = Limits()
+
+    def __init__(self, root: Location) -> None:
+        self.root = root
+
+    @abstractmethod
+    def info(self, location: Location) -> FileInfo | None:
+        """The file or folder there, if any."""
+
+    @abstractmethod
+    def children(self, folder: Location) -> Iterable[FileInfo]:
+        """The files and folders directly in `folder`; none if it is missing."""
+
+    def walk(self, folder: Location) -> Iterator[FileInfo]:
+        """The files under `folder`, at any depth."""
+        for child in self.children(folder):
+            if not child.is_folder:
+                yield child
+            elif not is_scratch(child.location.name):
+                yield from self.walk(child.location)
+
+    @abstractmethod
+    def read_into(self, file: Location, offset: int, view: memoryview, version: str | None) -> None:
+        """Fill `view` from `offset`. With a `version`, bytes of any other are an error."""
+
+    @abstractmethod
+    def write(
+        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+    ) -> None:
+        """Make or replace `file` atomically, and any folders above it."""
+
+    @abstractmethod
+    def stage(
+        self,
+        target: Location,
+        token: str,
+        parts: int,
+        sizes: Sequence[int] | None,
+        block_size: int | None,
+    ) -> Staged:
+        """Begin an output that is written in parts."""
+
+    @abstractmethod
+    def remove(self, file: Location) -> None:
+        """Remove a file, if it is there."""
+
+    @abstractmethod
+    def remove_tree(self, folder: Location) -> None:
+        """Remove a folder and all in it, if it is there."""
+
+    @abstractmethod
+    def make_folder(self, folder: Location, private: bool) -> None:
+        """Make a folder and those above it, if they are missing."""
+
+    def discard(self, scratch: Location) -> None:
+        """Remove an unfinished output, given its hidden name."""
+        self.remove_tree(scratch)
+
+    def last_write(self, scratch: FileInfo) -> float:
+        """When an unfinished output was last written to."""
+        inside = self.walk(scratch.location) if scratch.is_folder else ()
+        return max(entry.mtime for entry in (scratch, *inside))
+
+    def free_space(self, location: Location) -> int | None:
+        """Bytes that can still be written there, if the store tells."""
+        return None
+
+    def check_writable(self, target: Location, block_size: int | None) -> None:
+        """Raise what writing `target` would raise, and leave nothing behind."""
+        self.stage(target, os.urandom(8).hex(), 1, None, block_size).abort()
+
+    def refuse_folder(self, target: Location) -> None:
+        if (found := self.info(target)) and found.is_folder:
+            raise AccessError(f"cannot write {target}: it is a folder")
