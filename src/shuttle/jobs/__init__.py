@@ -3,7 +3,17 @@
 The names here import without `distributed`.
 """
 
+from shuttle.jobs.identity import Identity
 from shuttle.jobs.plan import Attempt, Plan, Stage, StageResult
 from shuttle.jobs.report import AttemptRecord, Report, TaskCounts
 
-__all__ = ["Attempt", "AttemptRecord", "Plan", "Report", "Stage", "StageResult", "TaskCounts"]
+__all__ = [
+    "Attempt",
+    "AttemptRecord",
+    "Identity",
+    "Plan",
+    "Report",
+    "Stage",
+    "StageResult",
+    "TaskCounts",
+]

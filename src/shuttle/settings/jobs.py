@@ -29,6 +29,8 @@ class JobSettings(Section):
         0.0, fraction, "Drill: the chance that an attempt fails."
     )
     node_fail_probability: float = setting(
-        0.0, fraction, "Drill: the chance, at each heartbeat, that a worker leaves the job for good."
+        0.0,
+        fraction,
+        "Drill: the chance, at each heartbeat, that a worker leaves the job for good.",
     )
     seed: int | None = setting(None, whole(0), "The seed of the drills. Default: a random one.")
