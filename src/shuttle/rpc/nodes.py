@@ -1,0 +1,273 @@
+"""A node: the endpoints of one scheduler, worker or client, and its way to all others."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import itertools
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from shuttle.errors import ClusterError, ShuttleError, UsageError
+from shuttle.rpc.arrivals import Arrivals
+from shuttle.rpc.asks import Answer, Asks
+from shuttle.rpc.channel import Channel
+from shuttle.rpc.endpoint import Endpoint
+from shuttle.rpc.errors import PeerLostError, UnknownEndpointError
+from shuttle.rpc.links import Links
+from shuttle.rpc.mailbox import Mailbox
+from shuttle.rpc.message import (
+    BULK,
+    SCHEDULER,
+    Kind,
+    Message,
+    Payload,
+    Shared,
+    pack,
+    size_of,
+    unpack,
+)
+from shuttle.rpc.ref import Ref
+from shuttle.settings.rpc import RpcSettings
+
+if TYPE_CHECKING:
+    from shuttle.rpc.hosts import Host
+
+logger = logging.getLogger(__name__)
+
+current: contextvars.ContextVar[Node] = contextvars.ContextVar("shuttle.rpc.node")
+
+
+class Node:
+    """Get one with `rpc.node`. Its first five methods are for users, on any thread."""
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+        self.address = host.address
+        self.loop = host.loop
+        self.settings = RpcSettings.load()
+        self.closed = False
+        self.asks = Asks()
+        self.links = Links(self)
+        self.number = itertools.count().__next__
+        self._lock = threading.Lock()
+        self._mailboxes: dict[str, Mailbox] = {}
+        self._channels: dict[str, dict[str, Channel]] = {}  # by address, then endpoint
+        self._arrivals: dict[str, Arrivals] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def setup(self, name: str, endpoint: Endpoint) -> Ref:
+        """Start `endpoint` here. It can be sent messages at once."""
+        with self._lock:
+            if self.closed:
+                raise self._closed_error()
+            if name in self._mailboxes and not self._mailboxes[name].stopping:
+                raise UsageError(f"{self.address} has an endpoint {name!r} already")
+            endpoint.ref = Ref(self.address, name, self)
+            mailbox = self._mailboxes[name] = Mailbox(self, endpoint)
+            self.call_soon(self._start, mailbox)
+        return endpoint.ref
+
+    def ref(self, address: str, name: str) -> Ref:
+        """The endpoint `name` at a worker's address, a client's id or `SCHEDULER`, unchecked."""
+        return Ref(SCHEDULER if address == self.host.scheduler else address, name, self)
+
+    async def lookup(self, address: str, name: str, timeout: float | None = None) -> Ref:
+        """`ref`, once the endpoint has been found running."""
+        ref = self.ref(address, name)
+        await ref.drain(timeout)
+        return ref
+
+    def lookup_sync(self, address: str, name: str, timeout: float | None = None) -> Ref:
+        """`lookup`, for a thread that may block."""
+        ref = self.ref(address, name)
+        ref.drain_sync(timeout)
+        return ref
+
+    def stop(self, name: str) -> None:
+        """Stop an endpoint of this node after what is in its mailbox. The name is free at once."""
+        if mailbox := self._mailboxes.get(name):
+            mailbox.stopping = True
+            self.call_soon(mailbox.put, None)
+
+    # For the rest of this package, on any thread.
+
+    def on_loop(self) -> bool:
+        return _running_loop() is self.loop
+
+    def call_soon(self, function: Callable[..., object], *args: object) -> None:
+        if self.on_loop():
+            self.loop.call_soon(function, *args)
+        else:
+            with contextlib.suppress(RuntimeError):  # the loop closed, and this node before it
+                self.loop.call_soon_threadsafe(function, *args)
+
+    def post(
+        self,
+        ref: Ref,
+        kind: Kind,
+        method: str = "",
+        args: tuple[object, ...] = (),
+        answer: Answer | None = None,
+        timeout: float | None = None,
+    ) -> None:
+        """Send a request, whose reply settles `answer`."""
+        target, number, asking = ref.address, self.number(), answer is not None
+        payload = self._pack(target, args) if kind is Kind.CALL else None
+        message = Message(kind, self.address, target, number, ref.name, method, asking, payload)
+        with self._lock:
+            if self.closed:
+                if answer is not None:
+                    answer.set_exception(self._closed_error())
+                return
+            if answer is not None:
+                self.asks.expect(message, answer)
+            channels = self._channels.setdefault(target, {})
+            if not (channel := channels.get(ref.name)):
+                channel = channels[ref.name] = Channel(self, target, ref.name)
+        channel.post(message, wait=not asking and not _running_loop())
+        if timeout is not None:
+            self.call_soon(
+                self.asks.limit, number, timeout, f"{method or kind.name.lower()} of {ref}"
+            )
+
+    # For the rest of this package, on the event loop.
+
+    def spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        context = contextvars.Context()
+        context.run(current.set, self)
+        task = self.loop.create_task(work, context=context)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def receive(self, batch: list[Message]) -> None:
+        for message in batch:
+            self.route(message)
+
+    def route(self, message: Message) -> None:
+        """Take `message` one hop on."""
+        if message.target == self.address or self.host.is_alias(message.target):
+            self._arrive(message)
+        elif self.closed:
+            self.asks.fail_all(None, self._closed_error())
+        else:
+            hop = self.host.next_hop(message.target)
+            bulk = size_of(message.payload) >= BULK
+            if bulk and message.kind is Kind.CALL:
+                # The call keeps its place among the small messages; its payload goes round them.
+                self.links.send(hop, message._replace(payload=None))
+                message = message._replace(kind=Kind.CARGO)
+            self.links.send(hop, message, bulk)
+            self.host.keep_in_touch(self.links)
+
+    def reply(self, request: Message, value: object, kind: Kind = Kind.REPLY) -> None:
+        if not request.wants_reply:
+            return
+        if kind is Kind.ERROR and isinstance(value, Exception):
+            _note_origin(value, request)
+        try:
+            payload = self._pack(request.source, value)
+        except Exception as error:
+            what = repr(value) if kind is Kind.ERROR else f"the reply to {request.method}"
+            kind, payload = Kind.ERROR, pack(ClusterError(f"{what} cannot be pickled: {error}"))
+        self.route(Message(kind, self.address, request.source, request.number, payload=payload))
+
+    def refuse(self, request: Message, why: str) -> None:
+        """Answer a request to an endpoint that is not running."""
+        error = UnknownEndpointError(f"{Ref(self.address, request.endpoint)} {why}")
+        logger.debug("Refused %s from %s: %s", request.method, request.source, error)
+        self.reply(request, error, Kind.ERROR)
+
+    def forget(self, mailbox: Mailbox) -> None:
+        with self._lock:
+            if self._mailboxes.get(name := mailbox.endpoint.ref.name) is mailbox:
+                del self._mailboxes[name]
+
+    def lose(self, address: str, error: Exception) -> None:
+        """Give up on a peer. A later message to it dials again."""
+        self.links.drop(address)
+        if self.address == SCHEDULER:
+            for peer in self.links.addresses():
+                self.links.send(peer, Message(Kind.LOST, address, peer, 0, payload=pack(error)))
+        known = {*self._channels.copy(), *self._arrivals} - {self.address}
+        for peer in known:
+            if address in (peer, self.host.next_hop(peer)):
+                self._part_from(peer, error)
+
+    async def close(self) -> None:
+        """Stop every endpoint and fail every ask, as the host is closing."""
+        with self._lock:
+            self.closed = True
+        await asyncio.sleep(0)  # endpoints that were just set up get their tasks
+        await asyncio.sleep(0)  # and those begin, so that they also end
+        for address in self.links.addresses():
+            self.links.drop(address)
+        for channels in self._channels.values():
+            for channel in channels.values():
+                channel.discard()
+        self.asks.fail_all(None, self._closed_error())
+        for task in self._tasks:
+            task.cancel()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
+
+    def _start(self, mailbox: Mailbox) -> None:
+        self.spawn(mailbox.run())
+        self.host.keep_in_touch(self.links)
+
+    def _pack(self, target: str, value: object) -> Payload:
+        return Shared(value) if self.host.in_process or target == self.address else pack(value)
+
+    def _arrive(self, message: Message) -> None:
+        if message.kind is Kind.REPLY or message.kind is Kind.ERROR:
+            self.asks.settle(message)
+        elif message.kind is Kind.LOST:
+            self.lose(message.source, unpack(message.payload))
+        else:
+            if message.source not in self._arrivals:
+                self._arrivals[message.source] = Arrivals(self._deliver, self._is_concurrent)
+            self._arrivals[message.source].add(message)
+
+    def _deliver(self, request: Message) -> None:
+        if mailbox := self._mailboxes.get(request.endpoint):
+            mailbox.put(request)
+        elif request.kind is Kind.JOIN:
+            self.reply(request, None)
+        else:
+            self.refuse(request, "does not exist")
+
+    def _is_concurrent(self, name: str) -> bool:
+        mailbox = self._mailboxes.get(name)
+        return mailbox is not None and mailbox.endpoint.concurrent
+
+    def _part_from(self, peer: str, error: Exception) -> None:
+        self._arrivals.pop(peer, None)
+        with self._lock:
+            channels = self._channels.pop(peer, {})
+            mailboxes = list(self._mailboxes.values())
+        for channel in channels.values():
+            channel.discard()
+        self.asks.fail_all(peer, error)
+        for mailbox in mailboxes:
+            mailbox.put(peer)
+
+    def _closed_error(self) -> PeerLostError:
+        return PeerLostError(f"{self.address} has closed")
+
+
+def _running_loop() -> asyncio.AbstractEventLoop | None:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+def _note_origin(error: Exception, request: Message) -> None:
+    """Keep the traceback of what looks like a bug, since pickling drops it."""
+    if not isinstance(error, ShuttleError):
+        frames = "".join(traceback.format_tb(error.__traceback__))
+        error.add_note(f"Raised by {Ref(request.target, request.endpoint)}:\n{frames}")
