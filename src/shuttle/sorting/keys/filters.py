@@ -7,9 +7,9 @@ import string
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, load8, put, shift_right, store8
+from shuttle.sorting.kernels.intrinsics import get, load8, plus, put, shift_right, store8
 from shuttle.sorting.kernels.jit import Bytes, Offsets, kernel
-from shuttle.sorting.keys.words import EACH, HIGH_BITS, LOW_BITS, wrapping_add
+from shuttle.sorting.keys.words import EACH, HIGH_BITS, LOW_BITS
 
 _A, _Z = b"az"
 
@@ -47,8 +47,8 @@ def fold_case(data: Bytes, begins: Offsets, ends: Offsets, count: int, out: Byte
         length = get(ends, row) - begin
         for offset in range(0, length, 8):
             word = load8(data, begin + offset)
-            from_a = wrapping_add(word & LOW_BITS, (0x80 - _A) * EACH)
-            past_z = wrapping_add(word & LOW_BITS, (0x7F - _Z) * EACH)
+            from_a = plus(word & LOW_BITS, (0x80 - _A) * EACH)
+            past_z = plus(word & LOW_BITS, (0x7F - _Z) * EACH)
             lower = from_a & ~past_z & ~word & HIGH_BITS
             store8(out, to + offset, word ^ shift_right(lower, 2))
         put(begins, row, to)

@@ -37,6 +37,8 @@ from shuttle.sorting.keys.words import (
 
 # The longest key of a rounded number: three bytes and 36 digits.
 LONGEST_ROUNDED = 21
+# Rounding makes Python objects, so keys are taken in batches that bound their memory.
+_BATCH = 8192
 
 _NO_NUMBER, _NAN, _NOUGHT, _SMALL, _ONE, _LARGE, _INFINITY = 0, 1, 128, 129, 190, 252, 253
 _INF_TEXT, _NAN_TEXT = (int.from_bytes(name, "little") for name in (b"inf", b"nan"))
@@ -54,17 +56,26 @@ _UNLIMITED: _Limits = (1 << 15, 0, 1 << 15)
 def encode(
     data: Bytes, begins: Offsets, ends: Offsets, count: int, out: Bytes, out_starts: Offsets
 ) -> None:
-    if not _encode_decimals(data, begins, ends, count, out, out_starts, _DISTINCT):
-        return
-    starts = out_starts[: count + 1]
+    out_starts[0] = 0
+    for first in range(0, count, _BATCH):
+        rows = slice(first, min(first + _BATCH, count))
+        starts = out_starts[first : rows.stop + 1]
+        if _encode_decimals(data, begins[rows], ends[rows], out, starts, _DISTINCT):
+            _insert_rounded(data, begins[rows], ends[rows], out, starts)
+
+
+def _insert_rounded(
+    data: Bytes, begins: Offsets, ends: Offsets, out: Bytes, starts: Offsets
+) -> None:
+    """Fill in the keys that were left empty, moving the others up."""
     rows = np.flatnonzero(starts[1:] == starts[:-1])
     keys = _round_and_encode([data[begins[row] : ends[row]].tobytes() for row in rows])
-    lengths = np.zeros(count, np.int64)
+    lengths = np.zeros(len(begins), np.int64)
     lengths[rows] = [len(key) for key in keys]
-    places = np.repeat(starts[rows], lengths[rows])
-    merged = np.insert(out[: starts[count]], places, np.frombuffer(b"".join(keys), np.uint8))
-    out[: len(merged)] = merged
+    places = np.repeat(starts[:-1] - starts[0], lengths)
+    merged = np.insert(out[starts[0] : starts[-1]], places, np.frombuffer(b"".join(keys), np.uint8))
     starts[1:] += np.cumsum(lengths)
+    out[starts[0] : starts[-1]] = merged
 
 
 class _LongDouble(ctypes.c_longdouble):
@@ -95,8 +106,8 @@ def _round_and_encode(texts: list[bytes]) -> list[bytes]:
     text = np.frombuffer(b"".join(decimals) + bytes(SLACK), np.uint8).copy()
     edges = np.cumsum([0, *map(len, decimals)])
     out = np.empty(len(texts) * LONGEST_ROUNDED + SLACK, np.uint8)
-    starts = np.empty(len(texts) + 1, np.int64)
-    _encode_decimals(text, edges[:-1], edges[1:], len(texts), out, starts, _UNLIMITED)
+    starts = np.zeros(len(texts) + 1, np.int64)
+    _encode_decimals(text, edges[:-1], edges[1:], out, starts, _UNLIMITED)
     keys = [out[starts[row] : starts[row + 1]].tobytes() for row in range(len(texts))]
     # GNU sort orders NaNs by their bytes in memory, where the payload comes before the sign.
     plain_nan = np.frombuffer(_strtold(b"nan"), np.uint64)[0]
@@ -184,20 +195,13 @@ def _put_decimal(out: Bytes, to: int, data: Bytes, at: int, end: int, limits: _L
 
 @kernel
 def _encode_decimals(
-    data: Bytes,
-    begins: Offsets,
-    ends: Offsets,
-    count: int,
-    out: Bytes,
-    out_starts: Offsets,
-    limits: _Limits,
+    data: Bytes, begins: Offsets, ends: Offsets, out: Bytes, out_starts: Offsets, limits: _Limits
 ) -> int:
-    """Encode what needs no rounding. The other keys are left empty, and their count returned."""
-    to = left = 0
-    for row in range(count):
-        put(out_starts, row, to)
+    """Encode from `out_starts[0]` on. Keys that need rounding are left empty, and counted."""
+    to, left = get(out_starts, 0), 0
+    for row in range(len(begins)):
         key_end = _put_decimal(out, to, data, get(begins, row), get(ends, row), limits)
         left += key_end == to
         to = key_end
-    put(out_starts, count, to)
+        put(out_starts, row + 1, to)
     return left

@@ -71,7 +71,7 @@ class Position(NamedTuple):
 class LineKey:
     """A part of each line and how it compares. With no `end` it runs to the end of the line."""
 
-    start: Position = Position()
+    start: Position
     end: Position | None = None
     separator: int | None = None
     type: KeyType = KeyType.TEXT

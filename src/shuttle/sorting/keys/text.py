@@ -1,14 +1,14 @@
 """Text keys: the bytes themselves, then a 0. Inside a key, 0 is written 1 1 and 1 is 1 2."""
 
-from shuttle.sorting.kernels.intrinsics import get, load8, put, store8, trailing_zeros
+from shuttle.sorting.kernels.intrinsics import get, load8, plus, put, store8, trailing_zeros
 from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
-from shuttle.sorting.keys.words import EACH, HIGH_BITS, wrapping_add
+from shuttle.sorting.keys.words import EACH, HIGH_BITS
 
 
 @inline
 def _plain_bytes(word: int) -> int:
     """How many bytes of the word come before the first 0 or 1."""
-    return trailing_zeros(wrapping_add(word, -2 * EACH) & ~word & HIGH_BITS) >> 3
+    return trailing_zeros(plus(word, -2 * EACH) & ~word & HIGH_BITS) >> 3
 
 
 @kernel

@@ -2,7 +2,15 @@
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, load8, put, shift_right, store8, trailing_zeros
+from shuttle.sorting.kernels.intrinsics import (
+    get,
+    load8,
+    plus,
+    put,
+    shift_right,
+    store8,
+    trailing_zeros,
+)
 from shuttle.sorting.kernels.jit import Bytes, inline
 
 # Multiply a byte by this to repeat it through a word.
@@ -17,12 +25,6 @@ LOWER_CASE = 0x20
 # Any integer of this many digits fits a word, taken as unsigned.
 WORD_DIGITS = 19
 _POWERS_OF_TEN = 10 ** np.arange(9, dtype=np.int64)
-
-
-@inline
-def wrapping_add(word: int, other: int) -> int:
-    """A sum that may overflow, which Numba assumes a signed one never does."""
-    return np.int64(np.uint64(word) + np.uint64(other))  # type: ignore[return-value]
 
 
 @inline
@@ -44,7 +46,7 @@ def read_digits(data: Bytes, at: int, end: int) -> tuple[int, int]:
     value = 0
     while True:
         word = load8(data, at) ^ (ZERO * EACH)
-        above_nine = (wrapping_add(word & LOW_BITS, (0x80 - 10) * EACH) | word) & HIGH_BITS
+        above_nine = (plus(word & LOW_BITS, (0x80 - 10) * EACH) | word) & HIGH_BITS
         count = min(trailing_zeros(above_nine) >> 3, end - at)
         # Shift out what follows the digits, in two halves since it may be the whole word.
         half = 32 - 4 * count
@@ -52,7 +54,7 @@ def read_digits(data: Bytes, at: int, end: int) -> tuple[int, int]:
         word = shift_right(word * (1 + (10 << 8)), 8) & 0x00FF00FF00FF00FF
         word = shift_right(word * (1 + (100 << 16)), 16) & 0x0000FFFF0000FFFF
         word = shift_right(word * (1 + (10_000 << 32)), 32)
-        value = wrapping_add(value * get(_POWERS_OF_TEN, count), word)
+        value = plus(value * get(_POWERS_OF_TEN, count), word)
         at += count
         if count < 8:
             return at, value

@@ -1,0 +1,122 @@
+"""The spellings that GNU sort accepts and click does not, and the GNU flags that are refused."""
+
+import re
+from collections.abc import Collection, Iterator
+
+import click
+
+_UNSUPPORTED = {
+    "-R": "-R (--random-sort)",
+    "-y": "-y",
+    "--compress-program": "--compress-program",
+    "--debug": "--debug",
+    "--files0-from": "--files0-from",
+    "--random-sort": "--random-sort",
+    "--random-source": "--random-source",
+}
+# GNU's long flags that have no short form.
+_GNU_LONG_ONLY = {"--batch-size", "--help", "--parallel", "--sort", "--version", *_UNSUPPORTED}
+# The flags that `--sort=WORD` and `--check=WORD` stand for.
+_WORDS = {
+    "--sort": {
+        "general-numeric": "-g",
+        "human-numeric": "-h",
+        "month": "-M",
+        "numeric": "-n",
+        "random": "-R",
+        "version": "-V",
+    },
+    "--check": {"diagnose-first": "-c", "quiet": "-C", "silent": "-C"},
+}
+_OBSOLETE_KEY = re.compile(r"\+\d+(\.\d+)?[bdfghiMnRrV]*")
+
+
+class GnuSortCommand(click.Command):
+    """A command whose arguments are read as GNU sort reads them."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        options = [param for param in self.get_params(ctx) if isinstance(param, click.Option)]
+        return super().parse_args(ctx, list(_Speller(options, args).spell_out()))
+
+
+class _Speller:
+    """Rewrites arguments so that each flag stands alone and in full, followed by its value."""
+
+    def __init__(self, options: list[click.Option], arguments: list[str]) -> None:
+        self._arguments = iter(arguments)
+        self._takes_value = {"--sort": True} | {
+            name: not option.is_flag
+            for option in options
+            for name in option.opts + option.secondary_opts
+        }
+        # Only GNU's flags have short forms.
+        self._gnu_names = _GNU_LONG_ONLY.union(
+            *(option.opts for option in options if len(option.opts) > 1)
+        )
+
+    def spell_out(self) -> Iterator[str]:
+        for argument in self._arguments:
+            if argument == "--":
+                yield from (argument, *self._arguments)
+            elif argument.startswith("--"):
+                yield from self._long(argument)
+            elif argument.startswith("-") and argument != "-":
+                yield from self._short(argument[1:])
+            elif _OBSOLETE_KEY.fullmatch(argument):
+                raise click.UsageError(
+                    f"the obsolete key syntax '{argument}' is not supported; "
+                    f"use -k, or ./{argument} for a file of that name"
+                )
+            else:
+                yield argument
+
+    def _short(self, letters: str) -> Iterator[str]:
+        for index, letter in enumerate(letters, 1):
+            name = f"-{letter}"
+            _refuse_unsupported(name)
+            if name not in self._takes_value:
+                raise click.UsageError(f"invalid option -- '{letter}'")
+            yield name
+            if self._takes_value[name]:
+                yield letters[index:] or self._value_of(name)
+                return
+
+    def _long(self, argument: str) -> Iterator[str]:
+        typed, equals, value = argument.partition("=")
+        # GNU's flags come first, so that `--re` is still `--reverse` beside our `--resume`.
+        name = _complete(typed, self._gnu_names) or _complete(typed, self._takes_value)
+        if name is None:
+            yield argument  # For click to refuse, with its suggestions.
+            return
+        _refuse_unsupported(name)
+        if self._takes_value[name] and not equals:
+            value = self._value_of(name)
+        if not (equals or self._takes_value[name]):
+            yield name
+        elif name in _WORDS:
+            words = _WORDS[name]
+            if not (word := _complete(value, words)):
+                raise click.UsageError(f"{name} takes one of {', '.join(words)}, not '{value}'")
+            _refuse_unsupported(words[word])
+            yield words[word]
+        else:
+            yield f"{name}={value}"
+
+    def _value_of(self, name: str) -> str:
+        value = next(self._arguments, None)
+        if value is None:
+            raise click.UsageError(f"option '{name}' requires an argument")
+        return value
+
+
+def _complete(typed: str, names: Collection[str]) -> str | None:
+    """The one name that `typed` is, or is the start of."""
+    matches = [typed] if typed in names else sorted(n for n in names if n.startswith(typed))
+    if len(matches) > 1:
+        raise click.UsageError(f"'{typed}' is ambiguous; it could be {', '.join(matches)}")
+    return matches[0] if matches else None
+
+
+def _refuse_unsupported(name: str) -> None:
+    if name in _UNSUPPORTED:
+        raise click.UsageError(f"GNU sort's {_UNSUPPORTED[name]} is not supported")

@@ -1,0 +1,97 @@
+"""The `shuttle` command: finds the subcommand, and turns its outcome into an exit status."""
+
+import atexit
+import contextlib
+import importlib
+import os
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from typing import NoReturn
+
+import click
+
+from shuttle import __version__
+from shuttle.cli.signals import Interrupts, end_by_signal
+from shuttle.errors import DisorderError, ShuttleError
+
+# Each is `command` in the module of that name, imported only when it runs.
+COMMANDS = ("sort", "jobs", "status", "clean")
+
+# GNU sort's exit statuses.
+DISORDER = 1
+FAILURE = 2
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        command: click.Command = importlib.import_module(f"shuttle.cli.{cmd_name}").command
+        return command
+
+
+@click.group(cls=_LazyGroup, context_settings={"max_content_width": 100})
+@click.version_option(__version__, message="shuttle %(version)s")
+def shuttle() -> None:
+    """Shuffle, sort and move data too big for one process, on Dask."""
+
+
+def run(arguments: Sequence[str]) -> int:
+    """Run a command line in this process, print any error, and return the exit status."""
+    # Not `shuttle.main()`, which would hide Ctrl-C and a closed pipe behind status 1.
+    try:
+        with shuttle.make_context("shuttle", list(arguments)) as context:
+            shuttle.invoke(context)
+    except click.exceptions.Exit as done:
+        return done.exit_code
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return FAILURE
+    except click.UsageError as error:
+        path = error.ctx.command_path if error.ctx else "shuttle"
+        return _fail(f"{error.format_message()}\nTry '{path} --help' for more information.")
+    except DisorderError as error:
+        return _fail(str(error), DISORDER)
+    except (ShuttleError, click.ClickException) as error:
+        return _fail(str(error))
+    except MemoryError:
+        return _fail("out of memory; give a smaller budget with -S")
+    return 0
+
+
+def _fail(message: str, status: int = FAILURE) -> int:
+    # As bytes, so that file names and lines in any encoding come out as they went in.
+    click.echo(f"shuttle: {message}".encode(errors="surrogateescape"), err=True)
+    return status
+
+
+def main() -> NoReturn:
+    """The entry point of the process."""
+    # shuttle does no linear algebra, and NumPy would start a thread a core for it.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    status, closed_pipe = FAILURE, False
+    interrupts = Interrupts()
+    try:
+        with interrupts:
+            status = run(sys.argv[1:])
+    except BrokenPipeError:
+        closed_pipe = True
+    except BaseException:
+        # Code that is interrupted may turn the interrupt into an error of any kind.
+        if not interrupts.received:
+            traceback.print_exc()
+
+    # Tearing down Dask's and Numba's modules is slow and frees nothing that exiting does not,
+    # so only the exit handlers run.
+    atexit._run_exitfuncs()
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    if interrupts.received or closed_pipe:
+        end_by_signal(interrupts.received or signal.SIGPIPE)
+    os._exit(status)

@@ -1,0 +1,136 @@
+"""`shuttle sort`: GNU sort's flags, and ours."""
+
+from typing import Any
+
+import click
+
+from shuttle import __version__
+from shuttle.cli.gnu_syntax import GnuSortCommand
+from shuttle.cli.job_options import Reporting, job_options
+from shuttle.cli.main import DISORDER
+from shuttle.errors import DisorderError
+from shuttle.session.options import JobOptions
+from shuttle.sorting.keys.spec import separator_byte
+
+
+def _flag(*names: str, help: str) -> Any:
+    return click.option(*names, is_flag=True, help=help)
+
+
+def _one_output(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(set(given)) > 1:
+        raise click.UsageError("multiple output files specified")
+    return given[0] if given else None
+
+
+def _one_separator(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(set(map(separator_byte, given))) > 1:
+        raise click.UsageError("incompatible tabs: -t names more than one separator")
+    return given[0] if given else None
+
+
+def _first_store(_: click.Context, __: click.Parameter, given: tuple[str, ...]) -> str | None:
+    if len(set(given)) > 1:
+        click.echo(f"shuttle: of several -T, only the first is used: {given[0]}", err=True)
+    return given[0] if given else None
+
+
+@click.command("sort", cls=GnuSortCommand)
+@click.argument("inputs", nargs=-1, metavar="[INPUT]...")
+@click.option(
+    "-o",
+    "--output",
+    multiple=True,
+    callback=_one_output,
+    metavar="FILE",
+    help="Write to FILE, which may be an input. Default: standard output.",
+)
+@click.option(
+    "-k",
+    "--key",
+    multiple=True,
+    metavar="KEY",
+    help="Sort by F[.C][OPTS][,F[.C][OPTS]]: fields, characters and any of bdfghiMnrV.",
+)
+@click.option(
+    "-t",
+    "--field-separator",
+    multiple=True,
+    callback=_one_separator,
+    metavar="SEP",
+    help="Split fields at this byte. Default: where blanks begin.",
+)
+@_flag("-n", "--numeric-sort", help="Compare decimal numbers, exactly.")
+@_flag("-g", "--general-numeric-sort", help="Compare floating-point numbers, such as 1e-3.")
+@_flag("-h", "--human-numeric-sort", help="Compare sizes, such as 2K and 1G.")
+@_flag("-V", "--version-sort", help="Compare the numbers within text by value.")
+@_flag("-M", "--month-sort", help="Compare month names, JAN to DEC.")
+@_flag("-f", "--ignore-case", help="Treat lower case as upper case.")
+@_flag("-b", "--ignore-leading-blanks", help="Skip the blanks that start a key.")
+@_flag("-d", "--dictionary-order", help="Compare only letters, digits and blanks.")
+@_flag("-i", "--ignore-nonprinting", help="Compare only printable ASCII.")
+@_flag("-r", "--reverse", help="Sort in descending order.")
+@_flag("-u", "--unique", help="Keep only the first of the lines whose keys are equal.")
+@_flag("-s", "--stable", help="Keep lines whose keys are equal in input order.")
+@_flag("-z", "--zero-terminated", help="Lines end with NUL, not newline.")
+@_flag("-m", "--merge", help="Merge inputs that are already sorted.")
+@_flag("-c", "--check", help="Only check the order; print the first line that breaks it.")
+@_flag("-C", "check_quietly", help="As -c, but print nothing.")
+@click.option("--header", type=int, default=0, metavar="N", help="Keep the first N lines on top.")
+@click.option("--header-prefix", metavar="TEXT", help="Keep leading lines that start so on top.")
+@click.option("--format", metavar="NAME", help="lines, numbers or records. Default: detected.")
+@click.option("--record-size", type=int, metavar="BYTES", help="The size of a binary record.")
+@click.option("--key-size", type=int, metavar="BYTES", help="The size of the key that starts it.")
+@click.option(
+    "-S",
+    "--buffer-size",
+    metavar="SIZE",
+    help="The memory budget, such as 512M or 50%. A bare number is KiB.",
+)
+@click.option(
+    "-T",
+    "--temporary-directory",
+    multiple=True,
+    callback=_first_store,
+    metavar="DIR",
+    help="The store for what does not fit in memory.",
+)
+@click.option("--parallel", type=click.IntRange(min=1), metavar="N", help="Use N threads.")
+@click.option("--chunk-size", metavar="SIZE", help="The input that one sort task takes.")
+@click.option("--batch-size", type=int, metavar="N", help="The most runs that one merge takes.")
+@job_options
+@click.version_option(__version__, message="shuttle %(version)s")
+def command(
+    inputs: tuple[str, ...],
+    output: str | None,
+    check: bool,
+    check_quietly: bool,
+    job: JobOptions,
+    reporting: Reporting,
+    **options: Any,
+) -> None:
+    """Sort files, as `LC_ALL=C sort` does.
+
+    An INPUT is a file, a folder, a glob or a URL. With none, or with -, read standard input.
+    """
+    if check and check_quietly:
+        raise click.UsageError("options '-cC' are incompatible")
+    if check or check_quietly:
+        letter = "c" if check else "C"
+        if len(inputs) > 1:
+            raise click.UsageError(f"extra operand '{inputs[1]}' not allowed with -{letter}")
+        if output is not None:
+            raise click.UsageError(f"options '-{letter}o' are incompatible")
+
+    # Imported late, so that help and mistakes in flags need not wait for Numba.
+    from shuttle.sorting.api import sort
+
+    try:
+        report = sort(
+            list(inputs or ["-"]), output, check=check or check_quietly, **options, **vars(job)
+        )
+    except DisorderError:
+        if check_quietly:
+            raise click.exceptions.Exit(DISORDER) from None
+        raise
+    reporting.show(report, output_is_stdout=output is None)
