@@ -1,0 +1,253 @@
+"""Puts shuttle on a Dask cluster: `dask-scheduler --preload shuttle.plugin`, or `install(client)`.
+
+Both add one scheduler plugin. It starts the masters, and has every worker, present or future, start
+its own services.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import click
+import cloudpickle
+from distributed import Client, Scheduler, SchedulerPlugin, Worker, WorkerPlugin
+from distributed.core import Status
+
+from shuttle import __version__, rpc
+from shuttle.errors import ClusterError, UsageError
+from shuttle.jobs.master import JOB_MASTER, JobMaster
+from shuttle.jobs.worker import JOB_WORKER, JobWorker
+from shuttle.settings.all import FLAGS, ClusterSettings, check_config
+from shuttle.settings.jobs import JobSettings
+from shuttle.settings.shuffle import ShuffleSettings
+from shuttle.shuffle.master import ShuffleMaster
+from shuttle.shuffle.plugin import ShuffleWorkerPlugin
+
+T = TypeVar("T")
+
+NAME = "shuttle"
+ERRANDS = "shuttle-errands"
+# A worker that is stopped, not dead, gets the plugin when it wakes. Nobody waits for that.
+_WORKER_START_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Installation:
+    """What a cluster tells its clients."""
+
+    settings: ClusterSettings
+    workers: dict[str, tuple[int, int]]  # address: threads, and memory limit or 0
+
+
+def install(client: Client, **flags: object) -> Any:
+    """Make the cluster of `client` able to run shuttle, if it is not yet. Await it if that is async.
+
+    `flags` are cluster defaults, as the preload takes them: `install(client, redundancy=2)`.
+    """
+    ClusterSettings.load().override(**flags)
+    return client.sync(ensure_installed, client, flags)
+
+
+async def ensure_installed(client: Client, flags: dict[str, object]) -> Installation:
+    """`install`, on the client's event loop."""
+    problem = _version_check()
+
+    # Local functions are pickled by value, so this one runs where shuttle is missing too.
+    async def bootstrap(dask_scheduler: Scheduler) -> object:
+        if why := problem():
+            return why
+        from shuttle.plugin import _install_here
+
+        return await _install_here(dask_scheduler, flags)
+
+    found = await client.run_on_scheduler(bootstrap)
+    if isinstance(found, str):
+        raise ClusterError(f"the scheduler {found}")
+    installation: Installation = found
+    return installation
+
+
+async def _install_here(scheduler: Scheduler, flags: dict[str, object]) -> Installation:
+    if NAME not in scheduler.plugins:
+        settings = ClusterSettings.load().override(**flags)
+        scheduler.add_plugin(SchedulerServices(lambda: settings))
+    services = scheduler.plugins[NAME]
+    assert isinstance(services, SchedulerServices)
+    await services.start(scheduler)
+    if services.settings.override(**flags) != services.settings:
+        raise UsageError(
+            "shuttle is on this cluster already, with other settings; restart it to change them"
+        )
+    return services.describe()
+
+
+class SchedulerServices(SchedulerPlugin):
+    """The shuffle master and the job master."""
+
+    name = NAME
+    settings: ClusterSettings
+
+    def __init__(self, load_settings: Callable[[], ClusterSettings]) -> None:
+        self._load_settings = load_settings
+        self._starting: asyncio.Task[None] | None = None
+        self._unfit: dict[str, str] = {}  # worker: why it cannot run shuttle
+        self.shuffles: ShuffleMaster | None = None
+        self.jobs: JobMaster | None = None
+
+    async def start(self, scheduler: Scheduler) -> None:
+        self._starting = self._starting or asyncio.create_task(self._start(scheduler))
+        await asyncio.shield(self._starting)
+
+    async def _start(self, scheduler: Scheduler) -> None:
+        self._scheduler = scheduler
+        self.settings = self._load_settings()
+        self.shuffles = ShuffleMaster(scheduler, self.settings[ShuffleSettings])
+        await self.shuffles.start()
+        self.jobs = JobMaster(scheduler, self.shuffles, self.settings[JobSettings])
+        rpc.node(scheduler).setup(JOB_MASTER, self.jobs)
+
+        scheduler.handlers["shuttle_unfit"] = self._note_unfit
+        plugin = cloudpickle.dumps(_worker_bootstrap(self.settings[ShuffleSettings]))
+        with contextlib.suppress(OSError):  # a time-out, or a worker that has just died
+            async with asyncio.timeout(_WORKER_START_SECONDS):
+                await scheduler.register_worker_plugin(None, plugin, NAME, idempotent=False)
+
+    def describe(self) -> Installation:
+        workers = self._scheduler.workers
+        if unfit := [f"worker {w} {why}" for w, why in self._unfit.items() if w in workers]:
+            more = f" (and {len(unfit) - 1} more cannot run shuttle)" if unfit[1:] else ""
+            raise ClusterError(unfit[0] + more)
+        sizes = {
+            address: (worker.nthreads, worker.memory_limit)
+            for address, worker in workers.items()
+            if worker.status in (Status.init, Status.running, Status.paused)
+        }
+        return Installation(self.settings, sizes)
+
+    def _note_unfit(self, worker: str, why: str) -> None:
+        self._unfit[worker] = why
+
+    def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
+        if self.jobs:
+            self.jobs.transition(key, finish)
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self._unfit.pop(worker, None)
+        if self.jobs:
+            self.jobs.worker_left(worker)
+
+    def remove_client(self, scheduler: Scheduler, client: str) -> None:
+        if self.jobs:
+            self.jobs.client_left(client)
+
+    async def before_close(self) -> None:
+        if self.jobs:
+            await self.jobs.close()
+        if self.shuffles:
+            await self.shuffles.stop()
+        self.jobs = self.shuffles = None
+
+
+class Errands(rpc.Endpoint):
+    """Lets a client try something on a worker. Unlike `Client.run`, each worker answers alone."""
+
+    concurrent = True
+
+    async def run(self, function: Callable[..., T], *args: object) -> T:
+        return await asyncio.to_thread(function, *args)
+
+
+async def _start_worker(worker: Worker, shuffle: bytes, undo: contextlib.AsyncExitStack) -> None:
+    check_config()
+    node = rpc.node(worker)
+    shuffles = ShuffleWorkerPlugin(cloudpickle.loads(shuffle))
+    await shuffles.setup(worker)
+    undo.push_async_callback(shuffles.teardown, worker)
+    for name, endpoint in ((ERRANDS, Errands()), (JOB_WORKER, JobWorker(worker))):
+        ref = node.setup(name, endpoint)
+        undo.callback(node.stop, name)
+        await ref.drain()
+
+
+def _worker_bootstrap(settings: ShuffleSettings) -> WorkerPlugin:
+    """A plugin that names nothing of shuttle's until it has checked that the worker has it.
+
+    Failing to unpickle a plugin would keep the worker from joining, for others' work too.
+    """
+    problem, shuffle = _version_check(), cloudpickle.dumps(settings)
+
+    class Bootstrap(WorkerPlugin):
+        async def setup(self, worker: Worker) -> None:
+            self.undo = contextlib.AsyncExitStack()
+            if not (why := problem()):
+                try:
+                    from shuttle.plugin import _start_worker
+
+                    return await _start_worker(worker, shuffle, self.undo)
+                except Exception as error:
+                    why = f"cannot start shuttle: {error}"
+            await worker.scheduler.shuttle_unfit(worker=worker.contact_address, why=why)
+            raise RuntimeError(f"this worker {why}")
+
+        async def teardown(self, worker: Worker) -> None:
+            await self.undo.aclose()
+
+    return Bootstrap()
+
+
+def _version_check() -> Callable[[], str]:
+    """A function that says, in another process, what is wrong with its copy of shuttle."""
+    wanted = __version__
+
+    def problem() -> str:
+        remedy = f"run `pip install dask-shuttle=={wanted}` there"
+        try:
+            from shuttle import __version__ as found
+        except ImportError:
+            return f"does not have shuttle; {remedy}"
+        return "" if found == wanted else f"has shuttle {found}, not {wanted}; {remedy}"
+
+    return problem
+
+
+class _Preload(click.Command):
+    """Dask only logs a preload's failure, so the settings are checked where a failure counts."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """Called by the command line, before anything listens."""
+        self._settings(args)
+        return []
+
+    def make_context(
+        self, info_name: str | None, args: list[str], parent: Any = None, **extra: Any
+    ) -> click.Context:
+        """Called by the scheduler. The plugin's start, which can stop it, reads the flags."""
+        context = click.Context(self)
+        context.params["load_settings"] = lambda: self._settings(list(args))
+        return context
+
+    def _settings(self, args: list[str]) -> ClusterSettings:
+        context = click.Context(self, info_name="--preload shuttle.plugin")
+        super().parse_args(context, args)
+        try:
+            return ClusterSettings.load().override(**context.params)
+        except UsageError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def _preload(server: object, load_settings: Callable[[], ClusterSettings]) -> None:
+    if isinstance(server, Scheduler):  # workers need no preload, and take no harm from it
+        server.add_plugin(SchedulerServices(load_settings), idempotent=True)
+
+
+dask_setup = _Preload(
+    "shuttle.plugin",
+    callback=_preload,
+    params=[
+        click.Option([f"--{name.replace('_', '-')}"], help=flag.doc) for name, flag in FLAGS.items()
+    ],
+)

@@ -1,0 +1,91 @@
+"""Reaching a cluster that someone else started."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from distributed import Client
+from distributed.utils import in_async_call
+
+from shuttle.errors import ClusterError, UsageError
+from shuttle.internals.cluster import configured_security
+from shuttle.internals.rpc import connect_once
+from shuttle.plugin import Installation, ensure_installed
+from shuttle.session.loop import background_loop, run_on
+from shuttle.settings.jobs import JobSettings
+
+logger = logging.getLogger(__name__)
+
+_ANSWER_SECONDS = 10
+_WORKER_POLL_SECONDS = 0.2
+
+
+@contextmanager
+def connect(address: str) -> Iterator[Client]:
+    """A client that is nobody's default."""
+    with background_loop() as loop:
+        try:
+            security = configured_security(address)
+            if "://" not in address and security.require_encryption:
+                address = f"tls://{address}"
+            run_on(loop, _knock(address, security.get_connection_args("client")))
+            client = Client(address, loop=loop, security=security, set_as_default=False)
+        except (OSError, ValueError, TypeError, RuntimeError) as error:
+            raise ClusterError(
+                f"cannot reach a Dask scheduler at {address}: {_why(error)}"
+            ) from None
+        with client:
+            yield client
+
+
+def prepare(client: Client) -> Installation:
+    """Install shuttle if need be, and wait for a first worker."""
+    if client.status != "running":
+        raise ClusterError(f"the Dask client is {client.status}")
+    if in_async_call(client.loop):
+        raise UsageError(
+            "this call would block the event loop of its asynchronous client; "
+            "run it with asyncio.to_thread"
+        )
+    try:
+        return run_on(client.loop, _prepare(client))
+    except OSError as error:
+        raise ClusterError(f"lost the Dask scheduler: {_why(error)}") from None
+
+
+async def _prepare(client: Client) -> Installation:
+    found = await ensure_installed(client, {})
+    if not found.workers:
+        patience = found.settings.under_config(JobSettings).worker_wait
+        logger.warning("The cluster has no workers; waiting up to %g s for one", patience)
+        try:
+            async with asyncio.timeout(patience):
+                while not found.workers:
+                    await asyncio.sleep(_WORKER_POLL_SECONDS)
+                    found = await ensure_installed(client, {})
+        except TimeoutError:
+            raise ClusterError(f"no worker joined the cluster in {patience:g} s") from None
+    return found
+
+
+async def _knock(address: str, connection_args: dict[str, Any]) -> None:
+    """Fail early: a `Client` retries a closed port for 30 s, and waits on a silent one for ever."""
+    async with asyncio.timeout(_ANSWER_SECONDS):
+        comm = await connect_once(address, connection_args)
+        try:
+            await comm.write({"op": "identity"})
+            if "Scheduler" not in (kind := (await comm.read())["type"]):
+                raise ValueError(f"that is a {kind}")
+        finally:
+            comm.abort()
+
+
+def _why(error: BaseException) -> str:
+    if isinstance(error, TimeoutError):
+        return "nothing answered as one"
+    while error.__cause__:
+        error = error.__cause__
+    cause = getattr(error, "real_error", None) or error  # Tornado's wrapper
+    return getattr(cause, "strerror", None) or str(cause)

@@ -1,0 +1,93 @@
+"""A cluster for one job, which no other host or local user can reach."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from distributed import Client, Scheduler, Security, Worker
+from tornado.ioloop import IOLoop
+
+from shuttle.internals.cluster import (
+    no_security,
+    private_config,
+    private_scheduler,
+    private_worker,
+    quieten,
+    stop_batching,
+)
+from shuttle.plugin import SchedulerServices
+from shuttle.session.loop import background_loop, run_on
+from shuttle.session.processes import WorkerProcesses
+from shuttle.settings.all import ClusterSettings
+
+Running = tuple[Client, tuple[str, ...]]  # and the addresses of the workers
+
+_SILENT = logging.CRITICAL + 1
+
+
+@contextmanager
+def embedded(settings: ClusterSettings, threads: int) -> Iterator[Running]:
+    """One worker on threads of this process. It opens no socket."""
+    with ExitStack() as stack:
+        with private_config():
+            loop = stack.enter_context(background_loop())
+            scheduler, services, client = _start(stack, loop, settings, None)
+            worker = run_on(loop, _start_worker(scheduler, threads))
+            stack.callback(lambda: run_on(loop, _stop_worker(worker, services)))
+        stop_batching(scheduler, client, worker)
+        yield client, tuple(services.describe().workers)
+
+
+@contextmanager
+def with_processes(
+    settings: ClusterSettings, threads: int, processes: WorkerProcesses
+) -> Iterator[Running]:
+    """Worker processes on loopback, behind a certificate that only they and this process hold."""
+    from shuttle.session.certificate import throwaway_security
+
+    security = throwaway_security()
+    with ExitStack() as stack:
+        with private_config():
+            loop = stack.enter_context(background_loop())
+            scheduler, services, client = _start(stack, loop, settings, security)
+        processes.join(scheduler.address, threads, security)
+        stop_batching(scheduler, client)
+        stack.callback(lambda: run_on(loop, _wind_down(services)))
+        yield client, tuple(services.describe().workers)
+
+
+def _start(
+    stack: ExitStack, loop: IOLoop, settings: ClusterSettings, security: Security | None
+) -> tuple[Scheduler, SchedulerServices, Client]:
+    services = SchedulerServices(lambda: settings)
+
+    async def start() -> Scheduler:
+        quieten(logging.ERROR)
+        scheduler: Scheduler = await private_scheduler(security)
+        return scheduler
+
+    scheduler = run_on(loop, start())
+    stack.callback(lambda: run_on(loop, scheduler.close()))
+    scheduler.add_plugin(services)
+    run_on(loop, services.start(scheduler))
+    client = Client(
+        scheduler.address, loop=loop, security=security or no_security(), set_as_default=False
+    )
+    stack.callback(client.close)
+    return scheduler, services, client
+
+
+async def _start_worker(scheduler: Scheduler, threads: int) -> Worker:
+    worker: Worker = await private_worker(scheduler.address, threads, None)
+    return worker
+
+
+async def _wind_down(services: SchedulerServices) -> None:
+    """Let jobs clean up while their workers are still there."""
+    await services.before_close()
+    quieten(_SILENT)  # what closes first is missed by the rest
+
+
+async def _stop_worker(worker: Worker, services: SchedulerServices) -> None:
+    await _wind_down(services)
+    await worker.close()

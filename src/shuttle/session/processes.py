@@ -1,0 +1,99 @@
+"""The parent's side of `--workers N`.
+
+Each child reads its orders from standard input, where no other user can see them, answers one line
+on standard output once it has joined, and ends when its standard input closes.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import select
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+from shuttle.errors import ClusterError
+
+if TYPE_CHECKING:
+    from distributed import Security
+
+READY = b"ready\n"
+_EXIT_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Orders:
+    scheduler: str
+    threads: int
+    security: Security
+    config: dict[str, Any]  # the parent's `shuttle.*` settings
+
+
+class WorkerProcesses:
+    """Starts the processes at once. They wait for `join`. One that dies is not replaced."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._children: list[subprocess.Popen[bytes]] = []
+        self._joined = False
+
+    def __enter__(self) -> Self:
+        # Not multiprocessing, which would run the user's script again in each child.
+        command = [sys.executable, "-P", "-m", "shuttle.session.worker_process", str(os.getpid())]
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+        try:
+            for _ in range(self._count):
+                child = subprocess.Popen(
+                    command,
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    env=env,
+                    start_new_session=True,  # Ctrl-C is for the parent, which needs them to clean up
+                )
+                self._children.append(child)
+        except BaseException as error:
+            self.__exit__()
+            if isinstance(error, OSError):
+                raise ClusterError(f"cannot start a worker process: {error}") from None
+            raise
+        return self
+
+    def join(self, scheduler: str, threads: int, security: Security) -> None:
+        """Have every process join `scheduler`, and wait until each can run tasks."""
+        import dask.config
+
+        orders = pickle.dumps(Orders(scheduler, threads, security, dask.config.get("shuttle", {})))
+        for child in self._children:
+            assert child.stdin
+            with suppress(BrokenPipeError):
+                child.stdin.write(orders)
+                child.stdin.flush()
+        for child in self._children:
+            assert child.stdout
+            # Something that Python runs at start-up may have printed first.
+            if not any(line.endswith(READY) for line in child.stdout):
+                raise ClusterError(
+                    f"a worker process ended with status {child.wait()} as it started"
+                )
+        self._joined = True
+
+    def __exit__(self, *error: object) -> None:
+        """The scheduler has told the workers to close by now. Those that do not are killed."""
+        deadline = time.monotonic() + (_EXIT_SECONDS if self._joined else 0)
+        try:
+            for child in self._children:
+                assert child.stdout
+                # Its standard output ends when it does, and unlike `wait` this needs no polling.
+                watch = select.poll()
+                watch.register(child.stdout)
+                watch.poll(max(deadline - time.monotonic(), 0) * 1000)
+        finally:
+            for child in self._children:
+                child.kill()
+            for child in self._children:
+                with suppress(BrokenPipeError), child:
+                    pass  # closes its pipes and reaps it

@@ -1,0 +1,49 @@
+"""One worker process of `--workers N`. See `processes` for how it talks to its parent."""
+
+import asyncio
+import logging
+import os
+import pickle
+import select
+import sys
+import threading
+
+import dask.config
+
+import shuttle.plugin  # noqa: F401  (now, while the parent is still starting)
+from shuttle.internals.cluster import private_config, private_worker, quieten
+from shuttle.session.processes import READY, Orders
+
+
+def main(parent: int) -> None:
+    # The parent's standard output may be the sorted data, and this one is a pipe that nobody drains.
+    answers = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        orders: Orders = pickle.load(sys.stdin.buffer)
+    except EOFError:
+        return
+    threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
+    dask.config.set(shuttle=orders.config)
+    asyncio.run(_work(orders, answers))
+
+
+async def _work(orders: Orders, answers: int) -> None:
+    quieten(logging.ERROR)
+    with private_config():
+        worker = await private_worker(orders.scheduler, orders.threads, orders.security)
+    quieten(logging.CRITICAL)  # the parent reports what goes wrong from here on
+    os.write(answers, READY)
+    await worker.finished()
+    os._exit(0)  # unloading the interpreter would keep the parent waiting
+
+
+def _die_with(parent: int) -> None:
+    # The pipe tells at once, unless the parent has forked a child that still holds it.
+    while os.getppid() == parent and not select.select([sys.stdin], [], [], 1)[0]:
+        pass
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]))

@@ -1,0 +1,42 @@
+"""What every test runs under: no real credentials, Dask's checks on, private temporary files."""
+
+import os
+import tempfile
+
+import dask.config
+import pytest
+
+pytest_plugins = ["tests.servers.fixtures"]
+
+# In the environment, so that the processes that tests start get them too.
+for name in [name for name in os.environ if name.startswith(("AWS_", "DASK_"))]:
+    del os.environ[name]
+os.environ.update(
+    AWS_ACCESS_KEY_ID="testing",
+    AWS_SECRET_ACCESS_KEY="testing",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+    DASK_DISTRIBUTED__SCHEDULER__VALIDATE="True",
+    DASK_DISTRIBUTED__WORKER__VALIDATE="True",
+)
+dask.config.refresh()
+
+
+def use_temp_dir(folder, patch):
+    patch.setenv("TMPDIR", str(folder))
+    patch.setattr(tempfile, "tempdir", str(folder))
+    return folder
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_temp_dir(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        yield use_temp_dir(tmp_path_factory.mktemp("temp"), patch)
+
+
+@pytest.fixture
+def temp_dir(tmp_path_factory, monkeypatch):
+    """The system's temporary folder for this test alone, to see what is left in it."""
+    return use_temp_dir(tmp_path_factory.mktemp("temp"), monkeypatch)
