@@ -1,5 +1,6 @@
 """`shuttle sort`: GNU sort's flags, and ours."""
 
+from collections.abc import Callable
 from typing import Any
 
 import click
@@ -13,7 +14,7 @@ from shuttle.session.options import JobOptions
 from shuttle.sorting.keys.spec import separator_byte
 
 
-def _flag(*names: str, help: str) -> Any:
+def _flag(*names: str, help: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     return click.option(*names, is_flag=True, help=help)
 
 

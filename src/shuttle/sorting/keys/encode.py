@@ -74,12 +74,27 @@ def encode_keys(
             folded = scratch.take("folded key text", size, np.uint8)
             filters.fold_case(source, begins, ends, count, folded)
             source = folded
-        # Only the pages that keys reach are touched, so room for the worst case is nearly free.
-        encode, growth, overhead = ENCODERS[key.type]
-        column = KeyColumn(
-            scratch.take(f"key column {index}", growth * size + overhead * count, np.uint8),
-            scratch.take(f"key column {index} starts", count + 1, np.int64),
-        )
-        encode(source, begins, ends, count, *column)
-        columns.append(column)
+        name = f"key column {index}"
+        columns.append(encode_column(key.type, source, begins, ends, count, size, scratch, name))
     return columns
+
+
+def encode_column(
+    kind: KeyType,
+    data: Bytes,
+    begins: Offsets,
+    ends: Offsets,
+    count: int,
+    size: int,
+    scratch: Scratch,
+    name: str,
+) -> KeyColumn:
+    """Encode `count` texts, of at most `size` bytes in all, into the scratch called `name`."""
+    encode, growth, overhead = ENCODERS[kind]
+    # Only the pages that keys reach are touched, so room for the worst case is nearly free.
+    column = KeyColumn(
+        scratch.take(name, growth * size + overhead * count, np.uint8),
+        scratch.take(f"{name} starts", count + 1, np.int64),
+    )
+    encode(data, begins, ends, count, *column)
+    return column
