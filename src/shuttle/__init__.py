@@ -1,3 +1,31 @@
 """Shuffle, sort and move data too big for one process, on Dask."""
 
+import importlib
+from typing import TYPE_CHECKING
+
+from shuttle.errors import ShuttleError
+
+if TYPE_CHECKING:
+    from shuttle.plugin import install
+    from shuttle.sorting.api import sort
+    from shuttle.sorting.report import SortReport
+
 __version__ = "0.1.0"
+__all__ = ["ShuttleError", "SortReport", "install", "sort"]
+
+# Imported on first use, so that each command pays only for the libraries that it needs.
+_HOMES = {
+    "SortReport": "shuttle.sorting.report",
+    "install": "shuttle.plugin",
+    "sort": "shuttle.sorting.api",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'shuttle' has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name]), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

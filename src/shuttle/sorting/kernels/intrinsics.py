@@ -178,3 +178,21 @@ def choose(call: _Call) -> Any:
     chosen = call.builder.select(cgutils.is_not_null(call.builder, condition), word, other)
     chosen.set_metadata("unpredictable", call.builder.module.add_metadata([]))
     return chosen
+
+
+@_lowered(types.int64)
+def count_ones(call: _Call) -> Any:
+    """count_ones(word): how many bits are set."""
+    return call.builder.ctpop(call.values[0])
+
+
+@_lowered(types.int64)
+def plus(call: _Call) -> Any:
+    """plus(word, other): wraps around. Numba's `+` lets the compiler assume that it never does."""
+    return call.builder.add(*call.values)
+
+
+@_lowered(types.int64)
+def minus(call: _Call) -> Any:
+    """minus(word, other): wraps around, like `plus`."""
+    return call.builder.sub(*call.values)

@@ -1,0 +1,1 @@
+"""Shuttle beside its peers. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,118 @@
+"""`shuttle.sort`."""
+
+import dataclasses
+import os
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from typing import Any, TypeAlias
+
+from shuttle.errors import UsageError
+from shuttle.jobs import Report
+from shuttle.session.choice import ClusterChoice, memory_budget, names_existing_cluster
+from shuttle.session.options import JobOptions
+from shuttle.settings.section import unknown_name
+from shuttle.settings.sort import SortSettings
+from shuttle.sorting import single
+from shuttle.sorting.chunks import Chunk, split
+from shuttle.sorting.inputs import scratch_folder
+from shuttle.sorting.layout import fits_one_chunk, plan_layout
+from shuttle.sorting.options import SortOptions
+from shuttle.sorting.plan import Outcome
+from shuttle.sorting.report import SortReport
+from shuttle.sorting.request import Request, open_request
+
+Path: TypeAlias = str | os.PathLike[str]
+
+
+def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: Any) -> SortReport:
+    """Sort the records of `inputs` into `output`, which appears whole or not at all.
+
+    `inputs` are files, folders, globs or URLs, and `"-"` is standard input. With no `output`, the
+    records go to standard output. `options` are the long flags of `shuttle sort`, with underscores:
+
+        shuttle.sort("sales.txt", "out.txt", field_separator=",", key=["2,2n"], unique=True)
+
+    It runs on `client=`, on `scheduler=`, on the current Dask client, or else in this process.
+    Raises a `ShuttleError`; with `check=True`, a `DisorderError` if the input is not sorted.
+    """
+    started = time.perf_counter()
+    sorting, job = _split_options(options)
+    paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    if not paths:
+        raise UsageError('no inputs were given; "-" is standard input')
+    with ExitStack() as stack:
+        request = open_request(
+            [os.fsdecode(path) for path in paths],
+            None if output is None else os.fsdecode(output),
+            sorting,
+            scratch_folder(sorting.temporary_directory),
+            stack,
+        )
+        report = _run(request, job)
+    return dataclasses.replace(report, seconds=time.perf_counter() - started)
+
+
+def _split_options(given: dict[str, Any]) -> tuple[SortOptions, JobOptions]:
+    of_sort, of_job = (
+        {f.name for f in dataclasses.fields(kind)} for kind in (SortOptions, JobOptions)
+    )
+    for name in given.keys() - of_sort - of_job:
+        raise unknown_name("", name, of_sort | of_job)
+    chosen = {name: value for name, value in given.items() if value is not None}
+    return (
+        SortOptions(**{name: chosen[name] for name in of_sort & chosen.keys()}),
+        JobOptions(**{name: chosen[name] for name in of_job & chosen.keys()}),
+    )
+
+
+def _run(request: Request, job: JobOptions) -> SortReport:
+    options, format, size = request.options, request.format, request.size
+    memory = memory_budget(options.memory)
+    settings = options.settings(SortSettings.load())
+    choice = ClusterChoice(
+        client=job.client,
+        scheduler=job.scheduler,
+        workers=job.workers,
+        threads=options.parallel,
+        memory=options.memory,
+        store=None
+        if options.temporary_directory is None
+        else os.fspath(options.temporary_directory),
+    )
+    if options.check:
+        done = single.check_inputs(request.inputs, format)
+    elif options.merge:
+        done = single.merge_inputs(request.inputs, format, memory, request.header, request.output)
+    elif fits_one_chunk(size, format, settings, memory) and not (
+        job.needs_runner or names_existing_cluster(choice)
+    ):
+        chunk = next(split(request.inputs, format.framing, size), Chunk(()))
+        sorters = plan_layout(size, format, SortSettings(), 1, memory).sorters(format)
+        done = single.sort_alone(chunk, sorters, request.header, request.output)
+    else:
+        from shuttle.sorting.clustered import sort_on_cluster
+
+        outcome, report, plan = sort_on_cluster(request, choice, job)
+        return _report(request, outcome, report, plan.layout.chunk_size, len(plan.chunks))
+    splits = len(request.inputs) if options.merge else 1
+    return _report(request, done.outcome, Report(tasks=done.tasks), size, splits)
+
+
+def _report(
+    request: Request, outcome: Outcome | None, job: Report, chunk_size: int, splits: int
+) -> SortReport:
+    outcome = outcome or Outcome(0, 0, 0, 0)
+    return job.extend(
+        SortReport,
+        inputs=tuple(each.name for each in request.inputs),
+        input_bytes=sum(each.source.size for each in request.inputs),
+        output=str(request.output),
+        format=request.format_name,
+        chunk_size=chunk_size,
+        splits=splits,
+        output_bytes=outcome.size,
+        records=outcome.records,
+        records_written=outcome.written,
+        merge_passes=outcome.passes,
+    )

@@ -1,0 +1,93 @@
+"""Running a sort's plan on a cluster, from the client."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from shuttle import storage
+from shuttle.errors import StoreFullError
+from shuttle.jobs import Identity, Report
+from shuttle.session.cluster import Cluster, ClusterChoice, open_cluster
+from shuttle.session.job import Job, open_job
+from shuttle.session.options import JobOptions
+from shuttle.settings.sort import SortSettings
+from shuttle.sizes import format_size
+from shuttle.sorting.chunks import Chunk, Framing, split
+from shuttle.sorting.layout import plan_layout
+from shuttle.sorting.options import flag
+from shuttle.sorting.plan import FED, FedChunk, Outcome, SortPlan
+from shuttle.sorting.request import Request
+from shuttle.sorting.sample import take_sample
+from shuttle.storage import Buffer
+
+_SAMPLES_PER_PARTITION = 32
+
+
+def sort_on_cluster(
+    request: Request, choice: ClusterChoice, options: JobOptions
+) -> tuple[Outcome | None, Report, SortPlan]:
+    """The outcome is `None` if the job was detached."""
+    output, framing = request.output, request.format.framing
+    with open_cluster(choice) as cluster:
+        settings = request.options.settings(cluster.settings(SortSettings))
+        layout = plan_layout(
+            request.size, request.format, settings, cluster.slots, cluster.task_memory
+        )
+        chunks = list(split(request.inputs, framing, layout.chunk_size)) or [Chunk(())]
+        sample = take_sample(request.inputs, framing, _SAMPLES_PER_PARTITION * layout.partitions)
+        _check_room(request, sample, cluster)
+        sees_inputs = cluster.sees([each.source for each in request.inputs], None)
+        sees_output = not output.is_stream and cluster.sees([], output.location)
+        with open_job(cluster, identity=_identity(request), options=options) as job:
+            plan = SortPlan(
+                chunks=chunks if sees_inputs else _feed(job, chunks, framing),
+                sample=sample,
+                sorters=layout.sorters(request.format),
+                layout=layout,
+                header=request.header,
+                output=output.location if sees_output else None,
+                replaces_input=output.replaces_input,
+            )
+            outcome, report = job.run(plan, take=None if sees_output else output.write)
+    return outcome, report, plan
+
+
+def _feed(job: Job, chunks: Sequence[Chunk], framing: Framing) -> list[FedChunk]:
+    fed = []
+
+    def read() -> Iterator[Buffer]:
+        for chunk in chunks:
+            loaded = chunk.load(framing)
+            fed.append(FedChunk(loaded.size, loaded.origins))
+            yield loaded.data[: loaded.size]
+
+    job.feed(FED, read())
+    return fed
+
+
+def _identity(request: Request) -> Identity:
+    facts = {flag(name): repr(value) for name, value in request.options.given().items()}
+    for name in ("chunk_size", "batch_size"):
+        if value := getattr(request.options.settings(SortSettings()), name):
+            facts[flag(name)] = str(value)
+    for place, each in zip(itertools.count(1), request.inputs):
+        source = each.source
+        facts[f"input {place}"] = (
+            f"{source.location} ({source.size} bytes, version {source.version})"
+        )
+    return Identity("sort", str(request.output), facts)
+
+
+def _check_room(request: Request, sample: bytes, cluster: Cluster) -> None:
+    """Refuse now a sort whose runs cannot fit. An estimate from below, so never a false alarm."""
+    if cluster.kind == "existing" or request.format.unique or not sample:
+        return
+    needed = request.size
+    if request.format.integer_text is not None:
+        needed = min(needed, needed * 8 * len(sample.split()) // len(sample))
+    needed -= cluster.memory if cluster.kind == "embedded" else 0
+    free = storage.free_space(cluster.store)
+    if free is not None and needed > free:
+        raise StoreFullError(
+            f"sorting needs at least {format_size(needed)} of scratch space in {cluster.store}, "
+            f"which has {format_size(free)} free; name a larger folder with -T"
+        )

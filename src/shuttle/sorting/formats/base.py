@@ -1,0 +1,102 @@
+"""What a format does: find records, and turn their keys into order-preserving bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shuttle.errors import InputError
+from shuttle.sorting.chunks import Framing, Loaded
+from shuttle.sorting.inputs import Input
+from shuttle.sorting.kernels import entries as kernels
+from shuttle.sorting.kernels.entries import FIELDS, Entries
+from shuttle.sorting.kernels.jit import Bytes, Offsets
+from shuttle.sorting.kernels.lines import find_lines
+from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.sorting.keys.encode import KeyColumn
+from shuttle.storage import Buffer
+
+WHOLE = (1 << 32) - 1
+
+
+@dataclass(frozen=True)
+class IntegerText:
+    """How records that are plain integers are written, and whether they sort greatest first."""
+
+    ending: int
+    descending: bool
+    skip_empty: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Format(ABC):
+    """A kind of record and the order to put it in."""
+
+    descending: bool
+    unique: bool
+
+    @property
+    @abstractmethod
+    def framing(self) -> Framing: ...
+
+    @property
+    def key_count(self) -> int:
+        """How many keys are stored beside each record."""
+        return 0
+
+    @property
+    def integer_text(self) -> IntegerText | None:
+        """Set if records that are plain integers sort by their values alone."""
+        return None
+
+    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
+        """What goes on top of the output, and the inputs without it."""
+        return b"", list(inputs)
+
+    def prepare(self, chunk: Loaded) -> None:  # noqa: B027
+        """Bring a chunk, in place, into the form that its records are written in."""
+
+    @abstractmethod
+    def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
+        """The records of a prepared chunk, `most` at a time. Each lot is valid until the next."""
+
+    def finish(self, buffers: Iterable[Buffer]) -> Iterable[Buffer]:
+        """The last records of the output, as they are written."""
+        return buffers
+
+
+def lines_of(chunk: Loaded, ending: int, most: int, scratch: Scratch) -> Iterator[Offsets]:
+    """Where a chunk's lines start, and where the last one ends, for `most` lines at a time."""
+    starts = scratch.take("starts", min(most, chunk.size), np.int64)
+    position = 0
+    while position < chunk.size:
+        count = find_lines(chunk.data, position, chunk.size, ending, starts, most)
+        position = int(starts[count])
+        yield starts[: count + 1]
+
+
+def bare_entries(
+    data: Bytes, starts: Offsets, trim: int, span: int, descending: bool, scratch: Scratch
+) -> Entries:
+    """Records that compare by their first `span` bytes, leaving out their last `trim`."""
+    count = len(starts) - 1
+    table = scratch.take("records", FIELDS * count, np.uint32)
+    kernels.describe_records(starts, count, trim, span, table)
+    return Entries(data, table, count, descending)
+
+
+def keyed_entries(
+    records: Entries, columns: Sequence[KeyColumn], descending: Sequence[bool], scratch: Scratch
+) -> Entries:
+    """Put keys in front of records, which then only break ties. `descending` is for each key."""
+    count = records.total
+    size = int(records.table[kernels.SIZE : FIELDS * count : FIELDS].sum())
+    size += sum(int(column.starts[count] - column.starts[0]) for column in columns)
+    if size > WHOLE:
+        raise InputError("the keys of one chunk take over 4 GiB; give a smaller --chunk-size")
+    places = [(keys.ctypes.data, len(keys), starts.ctypes.data) for keys, starts in columns]
+    inverted = [-(each != records.descending) for each in descending]
+    data = scratch.take("entries", size, np.uint8)
+    kernels.join_keys(records, np.array(places).ravel(), np.array(inverted), data)
+    return records._replace(data=data)

@@ -1,0 +1,98 @@
+"""Lines, ordered as GNU sort orders them in the C locale."""
+
+import dataclasses
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from shuttle.errors import InputError
+from shuttle.sizes import KIB, format_size
+from shuttle.sorting.chunks import LARGEST_RECORD, Framing, Loaded
+from shuttle.sorting.formats.base import (
+    WHOLE,
+    Format,
+    IntegerText,
+    bare_entries,
+    keyed_entries,
+    lines_of,
+)
+from shuttle.sorting.inputs import Input
+from shuttle.sorting.kernels.entries import Entries
+from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.sorting.keys.encode import encode_keys
+from shuttle.sorting.keys.spec import LineKey
+
+BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(Format):
+    ending: bytes
+    keys: tuple[LineKey, ...]
+    stable: bool
+    header_lines: int
+    header_prefix: bytes
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(self.ending)
+
+    @property
+    def key_count(self) -> int:
+        return len(self.keys)
+
+    @property
+    def integer_text(self) -> IntegerText | None:
+        if self.keys and self.keys[0].is_whole_line_number:
+            return IntegerText(self.ending[0], self.keys[0].reverse)
+        return None
+
+    def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
+        span = 0 if self.keys and (self.stable or self.unique) else WHOLE
+        for starts in lines_of(chunk, self.ending[0], most, scratch):
+            lines = bare_entries(chunk.data, starts, 1, span, self.descending, scratch)
+            if self.keys:
+                columns = encode_keys(self.keys, chunk.data, starts, lines.total, scratch)
+                lines = keyed_entries(lines, columns, [key.reverse for key in self.keys], scratch)
+            yield lines
+
+    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
+        if not self.header_lines and not self.header_prefix:
+            return b"", list(inputs)
+        top, owner, bodies = b"", "", []
+        for each in inputs:
+            header = self._header_of(each)
+            lines = header.count(self.ending)
+            start = min(len(header), each.source.size)
+            bodies.append(dataclasses.replace(each, start=start, line=lines + 1))
+            if not top:
+                top, owner = header, each.name
+            elif header and _without_style(header) != _without_style(top):
+                raise InputError(
+                    f"the header of {each.name} differs from that of {owner}, and only one can "
+                    "stay on top; make them alike, or pipe the files through cat"
+                )
+        return top, bodies
+
+    def _header_of(self, file: Input) -> bytes:
+        """The first `header_lines` lines, and those after them that start with the prefix."""
+        size = 64 * KIB
+        while size <= LARGEST_RECORD:
+            text = bytes(file.source.read(0, size))
+            whole = len(text) == file.source.size
+            if whole and text and not text.endswith(self.ending):
+                text += self.ending
+            position = lines = 0
+            while end := text.find(self.ending, position) + 1:
+                line = text[position:end].removeprefix(b"" if position else BYTE_ORDER_MARK)
+                marked = self.header_prefix and line.startswith(self.header_prefix)
+                if lines >= self.header_lines and not marked:
+                    return text[:position]
+                position, lines = end, lines + 1
+            if whole:
+                return text
+            size *= 4
+        raise InputError(f"{file.name}: the header is longer than {format_size(LARGEST_RECORD)}")
+
+
+def _without_style(header: bytes) -> bytes:
+    return header.removeprefix(BYTE_ORDER_MARK).replace(b"\r\n", b"\n")

@@ -1,0 +1,105 @@
+"""Integers between any white space, written with single spaces and a final newline."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shuttle.errors import InputError
+from shuttle.sizes import KIB, MIB
+from shuttle.sorting.chunks import Framing, Loaded
+from shuttle.sorting.formats.base import (
+    WHOLE,
+    Format,
+    IntegerText,
+    bare_entries,
+    keyed_entries,
+    lines_of,
+)
+from shuttle.sorting.formats.lines import BYTE_ORDER_MARK
+from shuttle.sorting.inputs import Input
+from shuttle.sorting.kernels.entries import FIELDS, Entries
+from shuttle.sorting.kernels.lines import SPACE, blank_to_spaces, find_integer_tokens
+from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.sorting.keys.encode import encode_column
+from shuttle.sorting.keys.spec import KeyType
+from shuttle.storage import Buffer
+
+_WHITE_SPACE = b" \t\n\v\f\r"
+_INTEGERS_ON_A_LINE = re.compile(rb"[ \t]*+[+-]?\d++(?:[ \t]++[+-]?\d++)++(?:[ \t]++[+-]?)?\s*+")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Numbers(Format):
+    stable: bool
+
+    @property
+    def framing(self) -> Framing:
+        return Framing(_WHITE_SPACE)
+
+    @property
+    def key_count(self) -> int:
+        return 1
+
+    @property
+    def integer_text(self) -> IntegerText:
+        return IntegerText(SPACE, self.descending, skip_empty=True)
+
+    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
+        marked = [each.source.read(0, len(BYTE_ORDER_MARK)) == BYTE_ORDER_MARK for each in inputs]
+        return b"", [
+            dataclasses.replace(each, start=mark * len(BYTE_ORDER_MARK))
+            for each, mark in zip(inputs, marked, strict=True)
+        ]
+
+    def prepare(self, chunk: Loaded) -> None:
+        blank_to_spaces(chunk.data, chunk.size)
+
+    def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
+        span = 0 if self.stable or self.unique else WHOLE
+        for starts in lines_of(chunk, SPACE, most, scratch):
+            tokens = bare_entries(chunk.data, starts, 1, span, self.descending, scratch)
+            begins = scratch.take("token begins", tokens.total, np.int64)
+            ends = scratch.take("token ends", tokens.total, np.int64)
+            count = find_integer_tokens(chunk.data, starts, begins, ends)
+            if count < 0:
+                raise _not_an_integer(chunk, int(starts[~count]), int(starts[~count + 1]) - 1)
+            rows = tokens.table[: FIELDS * tokens.total].reshape(-1, FIELDS)
+            rows[:count] = rows[np.diff(starts) > 1]
+            size = int(starts[-1] - starts[0])
+            key = encode_column(
+                KeyType.NUMERIC, chunk.data, begins, ends, count, size, scratch, "key"
+            )
+            yield keyed_entries(tokens._replace(total=count), [key], [self.descending], scratch)
+
+    def finish(self, buffers: Iterable[Buffer]) -> Iterator[Buffer]:
+        ending = b""
+        for buffer in buffers:
+            if view := memoryview(buffer):
+                yield ending
+                yield view[:-1]
+                ending = b" "
+        yield ending and b"\n"
+
+
+def is_one_line_of_integers(file: Input) -> bool:
+    """Whether a file starts with several integers, and has no second line."""
+    start = bytes(file.source.read(0, 64 * KIB)).removeprefix(BYTE_ORDER_MARK)
+    if not _INTEGERS_ON_A_LINE.fullmatch(start):
+        return False
+    ended = False
+    for view in file.source.stream(0, file.source.size, MIB):
+        text = view.tobytes()
+        newline = 0 if ended else text.find(b"\n")
+        if newline >= 0 and text[newline:].strip():
+            return False
+        ended = newline >= 0
+    return True
+
+
+def _not_an_integer(chunk: Loaded, start: int, end: int) -> InputError:
+    name, offset = chunk.locate(start)
+    token = chunk.data[start : min(end, start + 40)].tobytes().decode(errors="replace")
+    return InputError(f"{name}: {token!r} at offset {offset} is not an integer")

@@ -1,0 +1,87 @@
+"""The inputs of a sort, each as a file that can be read anywhere and more than once."""
+
+import os
+import shutil
+import stat
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from shuttle import storage
+from shuttle.errors import InputError, StoreError
+from shuttle.sizes import MIB
+from shuttle.storage import Location, Source
+
+STANDARD_STREAM = "-"
+
+
+@dataclass(frozen=True)
+class Input:
+    """A file's records, which begin at `start`, on line `line`. `name` is for messages."""
+
+    name: str
+    source: Source
+    start: int = 0
+    line: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.source.size - self.start
+
+
+def open_inputs(
+    names: Sequence[str], options: Mapping[str, Any] | None, scratch: str, stack: ExitStack
+) -> list[Input]:
+    """Find each name's files. Streams are copied to files in `scratch` that last as `stack` does."""
+    # Every name is looked up before any stream is read, so that a typo costs no piped data.
+    found = [(name, _files(name, options)) for name in names]
+    inputs = []
+    for name, sources in found:
+        if sources is None:
+            inputs.append(Input(name, _spool(name, scratch, stack)))
+        else:
+            inputs += [
+                Input(str(each.location) if each.relative else name, each) for each in sources
+            ]
+    return inputs
+
+
+def _files(name: str, options: Mapping[str, Any] | None) -> list[Source] | None:
+    if name == STANDARD_STREAM or storage.is_stream(Location.parse(name, options)):
+        return None
+    return storage.find_sources(name, options)
+
+
+def _spool(name: str, folder: str, stack: ExitStack) -> Source:
+    try:
+        stream = stack.enter_context(
+            open(0, "rb", closefd=False) if name == STANDARD_STREAM else open(name, "rb")  # noqa: SIM115
+        )
+    except OSError as error:
+        raise InputError(f"cannot read {name}: {error.strerror}") from None
+    found = os.fstat(stream.fileno())
+    if stat.S_ISDIR(found.st_mode):
+        raise InputError(f"cannot read {name}: it is a folder")
+    if stat.S_ISREG(found.st_mode) and found.st_blocks and stream.tell() == 0:
+        stream.seek(0, os.SEEK_END)
+        return _as_source(stream)
+    try:
+        # It has no name, so it is private, and gone even after kill -9.
+        copy = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+        shutil.copyfileobj(stream, copy, MIB)
+        copy.flush()
+    except OSError as error:
+        raise StoreError(
+            f"cannot copy {name} to {folder}: {error.strerror}; -T names another folder"
+        ) from None
+    return _as_source(copy)
+
+
+def _as_source(file: BinaryIO) -> Source:
+    descriptors = f"/proc/{os.getpid()}/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
+    location = Location.parse(f"{descriptors}/{file.fileno()}")
+    found = storage.file_info(location)
+    assert found is not None
+    return Source(location, found.size, found.version)

@@ -1,0 +1,94 @@
+"""How large chunks, runs and blocks are, and how many partitions: what fits the memory."""
+
+import math
+from dataclasses import dataclass
+
+from shuttle.errors import UsageError
+from shuttle.settings.sort import SortSettings
+from shuttle.sizes import KIB, MIB, format_size
+from shuttle.sorting.chunks import LARGEST_CHUNK
+from shuttle.sorting.formats.base import Format
+from shuttle.sorting.sorters.base import Sorter
+from shuttle.sorting.sorters.entries import EntrySorter
+from shuttle.sorting.sorters.integers import IntegerSorter
+
+_LEAST_MEMORY = 8 * MIB  # a task takes this much, however small the budget
+_CHUNK = 32 * MIB  # larger chunks fall out of the cache; smaller ones pay more for their tasks
+_MOST_CHUNKS = 512  # beyond this many, chunks grow as far as the memory allows
+_LONE_CHUNK = 192 * MIB  # one thread sorts this in the time that a cluster takes to start and help
+_PARTITION = 256 * MIB
+_LEAST_BLOCK, _MOST_BLOCK = 32 * KIB, 512 * KIB
+_MOST_RUN_RECORDS = 1 << 21
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`merge_memory` is for the blocks that one merge holds, one from each run."""
+
+    chunk_size: int
+    run_records: int
+    block_size: int
+    partitions: int
+    merge_memory: int
+    batch_size: int | None
+
+    def sorters(self, format: Format) -> list[Sorter]:  # type: ignore[type-arg]
+        """The sorters to try, quickest first. The last one takes any records."""
+        general = EntrySorter(format, self.run_records, self.block_size)
+        if format.integer_text is None:
+            return [general]
+        # A word and its spare take a quarter of what an entry's tables do.
+        records = min(4 * self.run_records, _MOST_RUN_RECORDS)
+        return [IntegerSorter(format, records, self.block_size, format.integer_text), general]
+
+    def runs_at_once(self, block_size: int) -> int:
+        return min(max(self.merge_memory // max(block_size, 1), 2), self.batch_size or 1 << 30)
+
+
+def fits_one_chunk(size: int, format: Format, settings: SortSettings, memory: int) -> bool:
+    """Whether one thread should sort `size` bytes, with all their runs in `memory`."""
+    # Runs of one-byte records are five times their size, and more with keys.
+    roomy = size * (_copies(format) + 4) <= max(memory, _LEAST_MEMORY)
+    return roomy and size <= (settings.chunk_size or _LONE_CHUNK)
+
+
+def plan_layout(
+    size: int, format: Format, settings: SortSettings, slots: int, memory: int
+) -> Layout:
+    """The layout for `size` bytes on `slots` threads, each of which may use `memory`."""
+    memory = max(memory, _LEAST_MEMORY)
+    chunk_size = settings.chunk_size
+    if chunk_size is None:
+        wanted = min(max(_CHUNK, size // _MOST_CHUNKS), max(size // (2 * slots), MIB))
+        chunk_size = min(wanted, memory * 3 // 4 // _copies(format), LARGEST_CHUNK)
+        chunk_size = _even_share(size, chunk_size, slots)
+    elif chunk_size > LARGEST_CHUNK:
+        if size > LARGEST_CHUNK:
+            raise UsageError(f"--chunk-size can be at most {format_size(LARGEST_CHUNK)}")
+        chunk_size = LARGEST_CHUNK
+    chunks = max(math.ceil(size / chunk_size), 1)
+    partitions = slots * max(4, math.ceil(size / _PARTITION / slots))
+    partitions = min(partitions, chunks, max(slots, chunk_size // _LEAST_BLOCK))
+    merge_memory = memory * 3 // 4
+    return Layout(
+        chunk_size=chunk_size,
+        run_records=min(memory // 4 // (56 + 32 * format.key_count), _MOST_RUN_RECORDS),
+        # A block ends with the record that fills it, so leave room for that.
+        block_size=min(max(merge_memory * 7 // 8 // chunks, _LEAST_BLOCK), _MOST_BLOCK),
+        partitions=partitions,
+        merge_memory=merge_memory,
+        batch_size=settings.batch_size,
+    )
+
+
+def _copies(format: Format) -> int:
+    """How many times its size a chunk takes: itself, its run, and with keys, those and entries."""
+    return 2 + (1 + 2 * format.key_count if format.key_count else 0)
+
+
+def _even_share(size: int, most: int, slots: int) -> int:
+    """The largest chunk size, up to `most`, that gives each slot as many chunks."""
+    chunks = math.ceil(size / most)
+    if chunks > slots:
+        chunks += -chunks % slots
+    return max(math.ceil(size / max(chunks, 1)), 1)

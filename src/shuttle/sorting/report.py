@@ -1,0 +1,47 @@
+"""What a sort says about itself."""
+
+from dataclasses import dataclass
+
+from shuttle.jobs import Report, TaskCounts
+from shuttle.sizes import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class SortReport(Report):
+    """`records` were read and `records_written` kept, headers apart. `splits` counts chunks."""
+
+    inputs: tuple[str, ...]
+    input_bytes: int
+    output: str
+    format: str
+    chunk_size: int
+    splits: int
+    output_bytes: int = 0
+    records: int = 0
+    records_written: int = 0
+    merge_passes: int = 0
+
+    @property
+    def sort_tasks(self) -> TaskCounts:
+        return self.tasks.get("sort", TaskCounts())
+
+    @property
+    def merge_tasks(self) -> TaskCounts:
+        return self.tasks.get("merge", TaskCounts())
+
+    def rows(self) -> list[tuple[str, str]]:
+        names = self.inputs[0] if len(self.inputs) == 1 else f"{len(self.inputs):,} files"
+        dropped = self.records - self.records_written if self.merge_passes else 0
+        return [
+            ("Input", f"{names} ({format_size(self.input_bytes)}, {self.format})"),
+            ("Output", f"{self.output} ({format_size(self.output_bytes)})"),
+            (
+                "Records",
+                f"{self.records:,}" + (f", {dropped:,} dropped as repeats" * bool(dropped)),
+            ),
+            ("Chunk size", format_size(self.chunk_size)),
+            ("Splits", str(self.splits)),
+            ("Merge passes", str(self.merge_passes)),
+            *super().rows(),
+            ("Throughput", f"{format_size(self.input_bytes / max(self.seconds, 1e-9))}/s"),
+        ]

@@ -1,0 +1,74 @@
+"""What a sorter does: turn chunks into sorted runs, and merge runs back into records."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+
+from shuttle.sorting.chunks import Loaded
+from shuttle.sorting.formats.base import Format
+from shuttle.sorting.kernels.jit import Bytes
+
+Key = TypeVar("Key", bytes, int)
+
+
+class Splitter(NamedTuple):
+    """Where a partition ends. Records with this very key are before it if their chunk is."""
+
+    key: Any
+    chunk: int
+
+
+class Block(NamedTuple):
+    """Part of a run, which holds `records` that take `size` bytes in the output."""
+
+    data: Bytes
+    records: int
+    size: int
+    partition: int = 0
+
+
+class Run(NamedTuple):
+    """The blocks of a run, and how many records went into it before repeats were dropped."""
+
+    blocks: list[Block]
+    records: int
+
+
+class UnfitError(Exception):
+    """This sorter cannot hold these records, so the next one must."""
+
+
+@dataclass(frozen=True)
+class Sorter(ABC, Generic[Key]):
+    """`run_records` is the most records in a run, and `block_size` the size its blocks aim at."""
+
+    name: ClassVar[str]
+
+    format: Format
+    run_records: int
+    block_size: int
+
+    def splitters(self, sample: bytes, partitions: int, chunks: int) -> list[Splitter]:
+        """Splitters that cut `sample`, which is in input order, into even partitions."""
+        keys = self._sample_keys(Loaded.of(sample))
+        ranked = sorted(range(len(keys)), key=keys.__getitem__, reverse=self._keys_descend)
+        rows = [ranked[len(keys) * i // partitions] for i in range(1, partitions if keys else 0)]
+        # To drop repeats, one merge must see them all.
+        spread = 0 if self.format.unique else chunks
+        return [Splitter(keys[row], round(row * spread / len(keys))) for row in rows]
+
+    @abstractmethod
+    def sort(self, chunk: Loaded, index: int, splitters: Sequence[Splitter]) -> Iterator[Run]:
+        """The sorted runs of the chunk at `index`, cut into partitions. The blocks are new."""
+
+    @abstractmethod
+    def merge(self, runs: Sequence[Iterable[Bytes]], final: bool) -> Iterator[Block]:
+        """Merge runs into output if `final`, else into a run. A block is valid until the next."""
+
+    @abstractmethod
+    def _sample_keys(self, sample: Loaded) -> list[Key]: ...
+
+    @property
+    def _keys_descend(self) -> bool:
+        return False
