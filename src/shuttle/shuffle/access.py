@@ -1,0 +1,39 @@
+"""Writers and readers, for tasks and for clients. They block, so use them in a thread."""
+
+from collections.abc import Callable
+
+from distributed import Client, Worker
+
+from shuttle import rpc
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import Shuffle
+from shuttle.shuffle.reader import Reader, Run
+from shuttle.shuffle.worker import ShuffleWorker
+from shuttle.shuffle.writer import Writer
+
+__all__ = ["Reader", "Run", "Writer", "open_reader", "open_writer"]
+
+
+def open_writer(
+    host: Worker | Client, shuffle: Shuffle, map: int, *, check: Callable[[], None] = lambda: None
+) -> Writer:
+    """A new attempt of `map`. While it waits it calls `check`, which may raise to stop it."""
+    return Writer(_link(host, shuffle, check), map)
+
+
+def open_reader(
+    host: Worker | Client,
+    shuffle: Shuffle,
+    partition: int,
+    *,
+    check: Callable[[], None] = lambda: None,
+) -> Reader:
+    """A reader of `partition`. While it waits it calls `check`, which may raise to stop it."""
+    return Reader(_link(host, shuffle, check), partition)
+
+
+def _link(host: Worker | Client, shuffle: Shuffle, check: Callable[[], None]) -> Link:
+    node = rpc.node(host)
+    if worker := ShuffleWorker.running.get(node):
+        return Link(node, shuffle, check, worker.depots.get(shuffle), worker.resources.counters)
+    return Link(node, shuffle, check)

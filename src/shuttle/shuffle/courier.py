@@ -1,0 +1,126 @@
+"""Gets batches to shuffle workers: choice of worker, credits, copies and failover."""
+
+import asyncio
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain
+
+import numpy as np
+
+from shuttle.errors import ClusterError, ShuttleError, StoreError, StoreFullError
+from shuttle.shuffle.blocks import Batch
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import Destination, Holding, Route
+from shuttle.sizes import format_size
+
+# A worker that keeps its own blocks has some of every partition, so each reader needs its index.
+_MOST_WORKERS_UNGROUPED = 32
+
+
+@dataclass
+class _Delivery:
+    batch: Batch
+    preferred: Destination
+    holdings: list[Holding] = field(default_factory=list)
+    sites: set[str] = field(default_factory=set)  # with a copy, or being sent one
+    errors: dict[str, ShuttleError] = field(default_factory=dict)  # by address
+
+
+class Courier:
+    def __init__(self, link: Link, route: Route) -> None:
+        self._link = link
+        self._route = route
+
+    def address(self, batch: Batch) -> list[tuple[Batch, Destination]]:
+        """Cut `batch` into requests, each with the worker that should take it."""
+        route, shuffle = self._route, self._link.shuffle
+        own = self._own()
+        if shuffle.aligned:
+            turn = int(batch.entries["partition"][0]) % len(route.assigned)
+            return [(batch, own or route.assigned[turn])]
+        large = batch.nbytes * 4 >= len(batch.entries) * shuffle.settings.block_size
+        few = len(route.assigned) + len(route.spares) <= _MOST_WORKERS_UNGROUPED
+        if own and large and few and route.copies == 1:
+            return [(batch, own)]
+        owners = np.searchsorted(route.bounds, batch.entries["partition"], "right")
+        return [
+            (part if large else part.joined(), route.assigned[owner])
+            for owner, part in batch.split(owners).items()
+        ]
+
+    async def deliver(self, batch: Batch, preferred: Destination) -> list[Holding]:
+        """Store `batch` as many times as the route wants, each on another site, or else raise."""
+        settings = self._link.shuffle.settings
+        delivery = _Delivery(batch, preferred)
+        # First pass over any worker that hesitates; then wait until the master would have noticed
+        # a silent one; then wait for whoever is left.
+        noticed = settings.silence + settings.heartbeat_interval
+        for patience in (settings.patience, noticed, settings.timeout):
+            delivery.errors.clear()
+            missing = range(self._route.copies - len(delivery.holdings))
+            await asyncio.gather(*(self._place_copy(delivery, patience) for _ in missing))
+            if delivery.errors or len(delivery.holdings) < self._route.copies:
+                self._route = await self._link.master.ask("route", self._link.shuffle)
+            if len(delivery.holdings) >= self._route.copies:
+                return delivery.holdings
+        raise self._failure(delivery)
+
+    async def _place_copy(self, delivery: _Delivery, patience: float) -> None:
+        for address, site in self._candidates(delivery.preferred):
+            if site in delivery.sites or address in delivery.errors:
+                continue
+            delivery.sites.add(site)
+            try:
+                delivery.holdings.append(await self._push(delivery.batch, address, patience))
+                return
+            except ShuttleError as error:
+                delivery.sites.remove(site)
+                delivery.errors[address] = error
+                self._link.counters.add("failovers")
+                if not isinstance(error, _NoRoomError):
+                    self._link.master.send("complain", self._link.shuffle, address, str(error))
+
+    async def _push(self, batch: Batch, address: str, patience: float) -> Holding:
+        link, nbytes = self._link, batch.nbytes
+        timeout = link.shuffle.settings.timeout + patience
+        ticket = await link.ask(
+            address, "reserve", nbytes, patience, patience=patience, timeout=timeout
+        )
+        if ticket is None:
+            raise _NoRoomError(f"its buffers had no room for {patience:g} s")
+        travelled = address != link.node.address
+        holding: Holding = await link.ask(
+            address, "push", batch, ticket, travelled, patience=patience, timeout=timeout
+        )
+        link.counters.add("bytes_pushed", nbytes)
+        return holding
+
+    def _own(self) -> Destination | None:
+        healthy = chain(self._route.assigned, self._route.spares)
+        return next((d for d in healthy if d.address == self._link.node.address), None)
+
+    def _candidates(self, preferred: Destination) -> Iterator[Destination]:
+        route = self._route
+        healthy = route.assigned + route.spares
+        # Going on from the preferred worker spreads replicas and failovers evenly.
+        start = healthy.index(preferred) if preferred in healthy else 0
+        return chain(healthy[start:], healthy[:start], route.last_resorts)
+
+    def _failure(self, delivery: _Delivery) -> ShuttleError:
+        errors = delivery.errors
+        what = f"{format_size(delivery.batch.nbytes)} of shuffle {self._link.shuffle.id}"
+        why = "; ".join(f"{address}: {errors[address]}" for address in list(errors)[:3])
+        message = f"no worker could store {what} ({why})"
+        if delivery.holdings:
+            message = (
+                f"only {len(delivery.holdings)} of {self._route.copies} copies of {what} could be "
+                f"stored ({why}); lower shuttle.shuffle.replicas to go on with fewer"
+            )
+        for kind in (StoreFullError, StoreError):
+            if any(isinstance(error, kind) for error in errors.values()):
+                return kind(message)
+        return ClusterError(message)
+
+
+class _NoRoomError(ClusterError):
+    """A worker is healthy, but has no credit to give."""

@@ -1,0 +1,181 @@
+"""One shuffle's data as one worker sees it: in its memory, and in the store of its site."""
+
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from shuttle import storage
+from shuttle.errors import InputError, ShuttleError, StoreError, StoreFullError
+from shuttle.shuffle import store
+from shuttle.shuffle.blocks import Batch, Bytes, Entries
+from shuttle.shuffle.catalog import Catalog, segment_name
+from shuttle.shuffle.descriptors import OpenFiles
+from shuttle.shuffle.gauges import Counters, HeldMemory
+from shuttle.shuffle.memory import MemorySegments
+from shuttle.shuffle.messages import Holding, Problem, Shuffle, check_name
+from shuttle.shuffle.segment import write_segment
+from shuttle.shuffle.shelf import aligned_shelf, is_in_memory, memory_shelf
+from shuttle.sizes import format_size
+
+
+@dataclass(frozen=True)
+class Resources:
+    """What the depots of one worker share."""
+
+    store: str | None  # the worker's own
+    memory: HeldMemory
+    id: str = field(default_factory=lambda: secrets.token_hex(8))
+    files: OpenFiles = field(default_factory=OpenFiles)
+    counters: Counters = field(default_factory=Counters)
+
+
+class Depot:
+    """Safe in threads. Only construction and `seal` never wait for the store."""
+
+    def __init__(self, shuffle: Shuffle, resources: Resources) -> None:
+        self.shuffle = shuffle
+        self.memory = MemorySegments(resources.memory)
+        # None until the first probe, and "" if that failed. Memory is a site of its own.
+        self.site = resources.id if shuffle.settings.in_memory else None
+        self.problem: Problem | None = None
+        self.probed: float | None = None
+        self._resources = resources
+        self._lock: store.FolderLock | None = None
+        self._released: set[str] = set()
+        self._sealed = self._doomed = False
+
+    @cached_property
+    def root(self) -> storage.Location:
+        settings = self.shuffle.settings
+        name = self.shuffle.store or self._resources.store or settings.store
+        return store.store_root(name, settings.store_options)
+
+    @cached_property
+    def folder(self) -> storage.Location:
+        return store.shuffle_folder(self.root, self.shuffle.id)
+
+    @cached_property
+    def _catalog(self) -> Catalog:
+        return Catalog(self.folder, self._resources.counters)
+
+    def probe(self) -> None:
+        """Learn the site and renew the lease, or note why the store is unusable."""
+        try:
+            self._enter_store()
+            self.problem = None
+        except ShuttleError as error:
+            self.problem = Problem(str(error), isinstance(error, StoreFullError))
+            self.site = self.site or ""
+
+    def _enter_store(self) -> None:
+        with self._writing():
+            storage.make_private_folder(self.folder)
+            self._lock = self._lock or store.FolderLock(self.folder)
+            if not self.shuffle.settings.in_memory:
+                self.site = store.find_site(self.folder)
+            store.renew_lease(self.folder, self.shuffle.epoch)
+            self.probed = time.monotonic()
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """Refuse a write that overlaps the shuffle's end, and undo it if the rest was deleted."""
+        if self._sealed:
+            raise self.shuffle.ended()
+        try:
+            yield
+        finally:
+            if self._sealed:
+                self.close()
+                raise self.shuffle.ended()
+
+    def put(self, batch: Batch) -> Holding:
+        """Make `batch` one segment. It is durable, or else this raises."""
+        partitions = batch.entries["partition"]
+        first, last = int(partitions.min()), int(partitions.max())
+        shelf = aligned_shelf(first) if self.shuffle.aligned else self._resources.id
+        if self.shuffle.settings.in_memory and self.memory.keep(memory_shelf(shelf), batch):
+            holding = Holding(self._resources.id, memory_shelf(shelf), first, last)
+        else:
+            self._write(shelf, batch)
+            holding = Holding(self.site or "", shelf, first, last)
+        if shelf in self._released:  # a late duplicate
+            self.release(first)
+        return holding
+
+    def _write(self, shelf: str, batch: Batch) -> None:
+        try:
+            if self.probed is None:
+                self._enter_store()
+            with self._writing():
+                write_segment(self.folder / shelf / segment_name(secrets.randbits(64)), batch)
+        except StoreFullError as error:
+            raise StoreFullError(
+                f"{error}; the store {self.root} needs room for {format_size(batch.nbytes)} more, "
+                "and for the rest of the shuffle: free some space, or name another store"
+            ) from None
+        self._resources.counters.add("bytes_written", batch.nbytes)
+
+    def locate(self, shelves: tuple[str, ...], partition: int, refresh: bool) -> dict[str, Entries]:
+        """The blocks of `partition` that are within reach, by shelf."""
+        found = self.memory.locate(list(filter(is_in_memory, shelves)), partition)
+        if stored := [shelf for shelf in shelves if not is_in_memory(shelf)]:
+            found |= self._catalog.locate(stored, partition, refresh)
+        return found
+
+    def inventory(self) -> dict[str, Entries]:
+        """All blocks within reach, by shelf, from a fresh look at the store."""
+        stored = self._catalog.inventory()
+        self._resources.files.forget(self.folder.path)
+        if stored and self.probed is None:  # taken over from an earlier epoch
+            self.probe()
+        return self.memory.inventory() | stored
+
+    def is_near(self, shelf: str) -> bool:
+        """Whether reading is so quick that there is no point in reading ahead."""
+        return is_in_memory(shelf) or self.folder.is_local
+
+    def read(self, shelf: str, segment: int, offset: int, length: int) -> Bytes:
+        if is_in_memory(shelf):
+            return self.memory.block(segment, offset)
+        buffer = np.empty(length, np.uint8)
+        self.read_into(check_name(shelf), segment, offset, buffer)
+        return buffer
+
+    def read_into(self, shelf: str, segment: int, offset: int, buffer: Bytes) -> None:
+        name = f"{shelf}/{segment_name(segment)}"
+        if self.folder.is_local:
+            self._resources.files.read_into(f"{self.folder.path}/{name}", offset, buffer)
+            return
+        try:
+            storage.read_into(self.folder / name, offset, buffer)
+        except InputError as error:  # a missing segment is not the user's mistake
+            raise StoreError(str(error)) from None
+
+    def release(self, partition: int) -> None:
+        """Delete a partition of an aligned shuffle."""
+        shelf = aligned_shelf(partition)
+        self._released.add(shelf)
+        self.memory.release(memory_shelf(shelf))
+        if self.probed is not None:
+            self._catalog.forget(shelf)
+            self._resources.files.forget((self.folder / shelf).path)
+            storage.remove_tree(self.folder / shelf)
+
+    def seal(self, delete: bool) -> None:
+        """Refuse all writes from now on."""
+        self._doomed |= delete
+        self._sealed = True
+
+    def close(self) -> None:
+        """Free what a sealed depot holds, and delete its data if it was sealed so."""
+        self.memory.close()
+        if self._lock:
+            self._lock.release()
+        self._resources.files.forget(self.folder.path)
+        if self._doomed:
+            store.delete_folder(self.folder, self.shuffle.epoch)

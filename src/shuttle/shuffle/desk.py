@@ -1,0 +1,81 @@
+"""The master's endpoint: what workers, writers and readers ask of it."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Container
+from contextlib import suppress
+
+from shuttle import rpc
+from shuttle.shuffle.messages import Commit, Contacts, Holding, ReadPlan, Report, Route, Shuffle
+from shuttle.shuffle.roster import LISTED, RETIRING, SILENT
+from shuttle.shuffle.state import MasterState
+
+logger = logging.getLogger(__name__)
+
+
+class Desk(rpc.Endpoint):
+    concurrent = True
+
+    def __init__(self, state: MasterState, members: Container[str]) -> None:
+        self._state = state
+        self._members = members
+        self._changed = asyncio.Event()
+
+    def hear(self, report: Report) -> tuple[list[Shuffle], dict[int, bool]]:
+        if report.address not in self._members:  # a heartbeat can trail a worker's removal
+            return [], {}
+        reply = self._state.hear(report, time.monotonic())
+        self.wake()
+        return reply
+
+    def wake(self) -> None:
+        """Let those who wait for a shuffle to settle look again."""
+        self._changed.set()
+        self._changed = asyncio.Event()
+
+    async def settle(self, shuffle: Shuffle) -> None:
+        """Wait, within the timeout, until the workers have said which sites they are on."""
+        if self._state.settled(shuffle):
+            return
+        with suppress(TimeoutError):
+            async with asyncio.timeout(shuffle.settings.timeout):
+                while not self._state.settled(shuffle):
+                    await self._changed.wait()
+
+    async def route(self, shuffle: Shuffle) -> Route:
+        await self.settle(shuffle)
+        return self._state.route(shuffle)
+
+    async def plan(self, shuffle: Shuffle, partition: int, all_sites: bool) -> ReadPlan:
+        if all_sites:
+            await self.settle(shuffle)
+        return self._state.plan(shuffle, partition)
+
+    def commit(self, commit: Commit, repair: bool) -> bool:
+        return self._state.commit(commit, repair)
+
+    def hold(self, shuffle: Shuffle, holdings: list[Holding]) -> None:
+        self._state.current(shuffle).hold(holdings)
+
+    def is_open(self, shuffle: Shuffle) -> bool:
+        return any(other.token == shuffle.token for other in self._state.shuffles)
+
+    def complain(self, shuffle: Shuffle, address: str, complaint: str) -> None:
+        if self.is_open(shuffle):  # or else the refusal was the writer's own fault
+            logger.info("A push to %s failed: %s", address, complaint)
+            self._state.roster.penalize(address, complaint, time.monotonic())
+
+    def leave(self, address: str) -> list[tuple[Shuffle, Contacts]]:
+        """Retire a worker. Gives the shuffles whose site it is the last of, and who stays."""
+        roster = self._state.roster
+        roster.set_retiring(address, True, time.monotonic())
+        sites = roster.members[address].report.sites if address in roster.members else {}
+        duties = []
+        for shuffle in self._state.shuffles:
+            site = sites.get(shuffle.token)
+            staying = roster.contacts(shuffle, without=(RETIRING, SILENT))
+            takers = roster.contacts(shuffle, without=(RETIRING, SILENT, LISTED))
+            if site and site not in staying and takers:
+                duties.append((shuffle, staying))
+        return duties

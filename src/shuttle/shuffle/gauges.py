@@ -1,0 +1,153 @@
+"""A worker's accounts: its counters, the memory that blocks hold, and byte credits."""
+
+import asyncio
+import itertools
+import threading
+from collections import Counter, deque
+from collections.abc import Callable
+from contextlib import suppress
+
+import numpy as np
+
+from shuttle.shuffle.blocks import Bytes
+
+_VIEW_COST = 256  # an array object, and its rows in the index
+
+
+class Counters:
+    """Plain totals, safe in threads."""
+
+    NAMES = (
+        "bytes_pushed",
+        "bytes_written",
+        "bytes_read",
+        "failovers",
+        "duplicates_dropped",
+        "checksum_failures",
+    )
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._counts = dict.fromkeys(self.NAMES, 0)
+
+    def add(self, name: str, count: int = 1) -> None:
+        with self._lock:
+            self._counts[name] += count
+
+    def snapshot(self) -> dict[str, int]:
+        return self._counts.copy()
+
+
+def _owners(blocks: list[Bytes]) -> dict[int, int]:
+    """The size of each allocation that `blocks` keep alive, by its identity."""
+    sizes = {}
+    nearest = (block if block.base is None else block.base for block in blocks)
+    for start in {id(view): view for view in nearest}.values():
+        owner: object = start
+        size = 0
+        while True:
+            with suppress(TypeError, ValueError):
+                size = max(size, memoryview(owner).nbytes)  # type: ignore[arg-type]
+            if isinstance(owner, memoryview):
+                owner = owner.obj
+            elif isinstance(owner, np.ndarray) and owner.base is not None:
+                owner = owner.base
+            else:
+                break
+        sizes[id(owner)] = size
+    return sizes
+
+
+class HeldMemory:
+    """A budget for blocks held by reference. A view costs its whole buffer, once."""
+
+    def __init__(self, budget: int) -> None:
+        self.budget = budget
+        self.used = 0
+        self._lock = threading.Lock()
+        self._holders: Counter[int] = Counter()
+
+    def hold(self, blocks: list[Bytes]) -> bool:
+        """Charge for `blocks` if they fit."""
+        owners = _owners(blocks)
+        with self._lock:
+            cost = self._unshared(owners) + _VIEW_COST * len(blocks)
+            if self.used + cost > self.budget:
+                return False
+            self.used += cost
+            self._holders.update(owners.keys())
+            return True
+
+    def free(self, blocks: list[Bytes]) -> None:
+        owners = _owners(blocks)
+        with self._lock:
+            for owner in owners:
+                self._holders[owner] -= 1
+                if not self._holders[owner]:
+                    del self._holders[owner]
+            self.used -= self._unshared(owners) + _VIEW_COST * len(blocks)
+
+    def _unshared(self, owners: dict[int, int]) -> int:
+        return sum(size for owner, size in owners.items() if owner not in self._holders)
+
+
+class Credits:
+    """Room for pushes, granted in order of asking. For the event loop only.
+
+    A push that is larger than the budget, or that comes while `pressed()`, is let in alone.
+    """
+
+    def __init__(self, budget: int, lifetime: float, pressed: Callable[[], bool]) -> None:
+        self.budget = budget
+        self.used = 0
+        self._lifetime = lifetime
+        self._pressed = pressed
+        self._tickets = itertools.count(1)
+        self._unclaimed: dict[int, tuple[int, asyncio.TimerHandle]] = {}
+        self._waiting: deque[tuple[int, asyncio.Future[int]]] = deque()
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._waiting) or self._pressed()
+
+    async def reserve(self, nbytes: int, wait: float) -> int | None:
+        """A ticket for `nbytes`, or `None` if there was no room within `wait` seconds."""
+        request = nbytes, asyncio.get_running_loop().create_future()
+        self._waiting.append(request)
+        self._grant()
+        try:
+            if not request[1].done():
+                await asyncio.wait([request[1]], timeout=wait)
+        finally:
+            if not request[1].done():
+                self._waiting.remove(request)
+                self._grant()
+        return request[1].result() if request[1].done() else None
+
+    def claim(self, ticket: int, nbytes: int) -> None:
+        """Count the `nbytes` that came with `ticket`, even a lapsed one, until `release`."""
+        self.used += nbytes
+        self._lapse(ticket)
+
+    def release(self, nbytes: int) -> None:
+        self.used -= nbytes
+        self._grant()
+
+    def _lapse(self, ticket: int) -> None:
+        if ticket in self._unclaimed:
+            nbytes, timer = self._unclaimed.pop(ticket)
+            timer.cancel()
+            self.release(nbytes)
+
+    def _grant(self) -> None:
+        while self._waiting:
+            nbytes, granted = self._waiting[0]
+            if self.used and (self.used + nbytes > self.budget or self._pressed()):
+                return
+            self._waiting.popleft()
+            self.used += nbytes
+            ticket = next(self._tickets)
+            # A writer that dies after asking must not keep the room.
+            timer = granted.get_loop().call_later(self._lifetime, self._lapse, ticket)
+            self._unclaimed[ticket] = nbytes, timer
+            granted.set_result(ticket)

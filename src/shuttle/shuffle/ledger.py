@@ -1,0 +1,142 @@
+"""What was committed to one shuffle. No I/O; memory grows with maps + partitions."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle.errors import ClusterError, JobError
+from shuttle.shuffle.messages import (
+    DIGEST,
+    RECORDS,
+    SIZE,
+    Commit,
+    Holding,
+    Shuffle,
+    Totals,
+    Winners,
+    widen,
+)
+
+
+class Ledger(ABC):
+    """The first commit of a map wins, and only a repair with the same data replaces it."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        self.shuffle = shuffle
+        self.committed = 0
+        self._attempts = np.zeros(shuffle.maps, np.uint64)
+        self._digests = np.zeros(shuffle.maps, np.uint64)
+        self._tallies = np.zeros((shuffle.partitions, 3), np.uint64)
+
+    def commit(self, commit: Commit, repair: bool = False) -> bool:
+        """Whether the attempt is now its map's winner."""
+        if not self._attempts[commit.map]:
+            dense = len(commit.partitions) == len(self._tallies)
+            self._tallies[slice(None) if dense else commit.partitions] += commit.tallies
+            self._digests[commit.map] = commit.digest
+            self.committed += 1
+        elif not repair:
+            return int(self._attempts[commit.map]) == commit.attempt
+        elif int(self._digests[commit.map]) != commit.digest:
+            raise JobError(
+                f"map {commit.map} of shuffle {commit.shuffle} gave other data when it ran again "
+                "to replace lost blocks; run the job afresh"
+            )
+        self._attempts[commit.map] = commit.attempt
+        self.hold(commit.holdings)
+        return True
+
+    def totals(self) -> Totals:
+        tallies = self._tallies.astype(np.int64)
+        return Totals(records=tallies[:, RECORDS], size=tallies[:, SIZE])
+
+    def expected(self) -> tuple[Winners, NDArray[np.uint64]]:
+        """The winners, and what the blocks of each map must add up to."""
+        return Winners(0, self._attempts.copy()), self._digests.copy()
+
+    def digest(self, partition: int) -> int:
+        return int(self._tallies[partition, DIGEST])
+
+    @abstractmethod
+    def hold(self, holdings: Iterable[Holding]) -> None:
+        """Note where blocks are."""
+
+    @abstractmethod
+    def holdings(self, partition: int) -> list[Holding]:
+        """The shelves that may have blocks of `partition`."""
+
+    @abstractmethod
+    def winners(self, partition: int) -> Winners:
+        """Who wrote `partition`. It is an error to ask before it is complete."""
+
+
+class AllToAllLedger(Ledger):
+    """Every map may write every partition."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        super().__init__(shuffle)
+        self._holdings: dict[tuple[str, str], Holding] = {}
+
+    def hold(self, holdings: Iterable[Holding]) -> None:
+        widen(self._holdings, holdings)
+
+    def holdings(self, partition: int) -> list[Holding]:
+        return [held for held in self._holdings.values() if held.first <= partition <= held.last]
+
+    def winners(self, partition: int) -> Winners:
+        if self.committed < self.shuffle.maps:
+            raise ClusterError(
+                f"shuffle {self.shuffle.id} cannot be read yet: "
+                f"{self.committed} of {self.shuffle.maps} maps have committed"
+            )
+        return Winners(0, self._attempts.copy())
+
+
+class AlignedLedger(Ledger):
+    """Map i writes only partition i, and their number may be unknown until the end."""
+
+    def __init__(self, shuffle: Shuffle) -> None:
+        super().__init__(shuffle)
+        self._length = shuffle.maps
+        self._holdings: dict[int, set[Holding]] = {}
+        self._released: set[int] = set()
+
+    def commit(self, commit: Commit, repair: bool = False) -> bool:
+        self._length = max(self._length, commit.map + 1)
+        if self._length > len(self._attempts):
+            room = (0, self._length)
+            self._attempts = np.pad(self._attempts, room)
+            self._digests = np.pad(self._digests, room)
+            self._tallies = np.pad(self._tallies, (room, (0, 0)))
+        return super().commit(commit, repair)
+
+    def totals(self) -> Totals:
+        padded = super().totals()
+        return Totals(padded.records[: self._length], padded.size[: self._length])
+
+    def release(self, partition: int) -> None:
+        self._released.add(partition)
+        self._holdings.pop(partition, None)
+
+    def expected(self) -> tuple[Winners, NDArray[np.uint64]]:
+        winners, digests = super().expected()
+        released = [partition for partition in self._released if partition < len(digests)]
+        winners.attempts[released] = digests[released] = 0
+        return winners, digests
+
+    def hold(self, holdings: Iterable[Holding]) -> None:
+        for holding in holdings:
+            self._holdings.setdefault(holding.first, set()).add(holding)
+
+    def holdings(self, partition: int) -> list[Holding]:
+        return list(self._holdings.get(partition, ()))
+
+    def winners(self, partition: int) -> Winners:
+        where = f"partition {partition} of shuffle {self.shuffle.id}"
+        if partition in self._released:
+            raise ClusterError(f"{where} was released")
+        if partition >= self._length or not self._attempts[partition]:
+            raise ClusterError(f"{where} cannot be read yet: its map has not committed")
+        return Winners(partition, self._attempts[partition : partition + 1].copy())

@@ -1,0 +1,99 @@
+"""How a writer or a reader, in its own thread, reaches the master and the workers."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import Callable, Coroutine, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from shuttle import rpc
+from shuttle.errors import ClusterError, ShuttleError
+from shuttle.shuffle.depot import Depot
+from shuttle.shuffle.gauges import Counters
+from shuttle.shuffle.messages import MASTER, WORKER, Shuffle
+
+T = TypeVar("T")
+
+_CHECK_INTERVAL = 0.02  # a killed attempt must stop within 100 ms
+
+
+@dataclass(frozen=True)
+class Link:
+    node: rpc.Node
+    shuffle: Shuffle
+    check: Callable[[], None] = lambda: None  # raises to stop any wait
+    depot: Depot | None = None  # on a worker
+    counters: Counters = field(default_factory=Counters)
+
+    @property
+    def master(self) -> rpc.Ref:
+        return self.node.ref(rpc.SCHEDULER, MASTER)
+
+    def start(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+        """Run `work` on the node's event loop."""
+        try:
+            return asyncio.run_coroutine_threadsafe(work, self.node.loop)
+        except RuntimeError:
+            work.close()
+            raise self._closed() from None
+
+    def wait(self, future: concurrent.futures.Future[T]) -> T:
+        if not future.done() and self.node.on_loop():
+            future.cancel()
+            raise ClusterError("shuffle writers and readers block, so use them in a thread")
+        try:
+            while True:
+                try:
+                    return future.result(_CHECK_INTERVAL)
+                except TimeoutError:
+                    if future.done():
+                        return future.result()
+                self.check()
+                if self.node.closed:
+                    raise self._closed()
+        except concurrent.futures.CancelledError:
+            raise self._closed() from None
+        finally:
+            future.cancel()
+
+    def ask_master(self, method: str, *args: object) -> Any:
+        return self.wait(self.master.ask_future(method, *args))
+
+    async def ask(
+        self, address: str, method: str, *args: object, patience: float, timeout: float | None
+    ) -> Any:
+        """Ask a worker about this shuffle, and give up if it shows no life for `patience` seconds.
+
+        So a stopped worker is soon told from one that is only slow to do what was asked.
+        """
+        worker = self.node.ref(address, WORKER)
+        answer = asyncio.ensure_future(worker.ask(method, self.shuffle, *args, timeout=timeout))
+        try:
+            while not (await asyncio.wait([answer], timeout=patience / 4))[0]:
+                try:
+                    if address != self.node.address:
+                        await worker.drain(patience)
+                except ClusterError:
+                    if not answer.done():
+                        raise
+            return answer.result()
+        finally:
+            answer.cancel()
+
+    async def ask_site(
+        self, addresses: Sequence[str], method: str, *args: object, patient: bool = True
+    ) -> Any:
+        """The answer of the first worker of a site that gives one."""
+        settings = self.shuffle.settings
+        patience = settings.silence if patient else settings.patience
+        # A listing takes as long as the store is large.
+        timeout = settings.timeout if method == "read" else None
+        for address in addresses[:-1]:
+            try:
+                return await self.ask(address, method, *args, patience=patience, timeout=timeout)
+            except ShuttleError:
+                self.counters.add("failovers")
+        return await self.ask(addresses[-1], method, *args, patience=patience, timeout=timeout)
+
+    def _closed(self) -> ClusterError:
+        return ClusterError(f"{self.node.address} closed while using shuffle {self.shuffle.id}")

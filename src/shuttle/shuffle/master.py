@@ -1,0 +1,216 @@
+"""The shuffle master: a thin shell, on the scheduler's event loop, around `MasterState`."""
+
+import asyncio
+import logging
+import secrets
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from typing import Any
+
+from distributed import Scheduler, SchedulerPlugin
+
+from shuttle import rpc
+from shuttle.errors import ClusterError, ShuttleError, UsageError
+from shuttle.internals.shuffle import guard_retirement
+from shuttle.settings.shuffle import ShuffleSettings
+from shuttle.shuffle import store
+from shuttle.shuffle.desk import Desk
+from shuttle.shuffle.ledger import AlignedLedger
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import MASTER, WORKER, Commit, Shuffle, Totals
+from shuttle.shuffle.state import MasterState
+from shuttle.shuffle.status import Status, describe
+
+logger = logging.getLogger(__name__)
+
+
+class ShuffleMaster:
+    """Use it on the scheduler's event loop. No method blocks it."""
+
+    def __init__(self, scheduler: Scheduler, settings: ShuffleSettings) -> None:
+        self.settings = settings
+        self.state = MasterState(settings)
+        self._scheduler = scheduler
+        self._node = rpc.node(scheduler)
+        self._desk = Desk(self.state, scheduler.workers)
+        self._last_epoch = 0
+        self._dropping: set[asyncio.Task[bool]] = set()
+        self._cleanups: list[Callable[[], object]] = []
+
+    async def start(self) -> None:
+        self._node.setup(MASTER, self._desk)
+        self._scheduler.add_plugin(_Departures(self), name=_Departures.name)
+        self._cleanups = [
+            lambda: self._node.stop(MASTER),
+            guard_retirement(self._scheduler, self._evacuate, self._stay),
+            asyncio.create_task(self._keep_reviewing()).cancel,
+        ]
+
+    async def stop(self) -> None:
+        """Stop serving. Open shuffles stay in the store, for a later master to take over."""
+        while self._cleanups:
+            self._cleanups.pop()()
+
+    def open(
+        self,
+        id: str,
+        *,
+        maps: int = 0,
+        partitions: int = 0,
+        aligned: bool = False,
+        store: str | None = None,
+        epoch: int | None = None,
+        datacenter: str = "",
+        cluster: str = "",
+    ) -> Shuffle:
+        """Begin a shuffle, or take over what an earlier epoch with the same `id` has stored.
+
+        `epoch` defaults to the clock. In an `aligned` shuffle map i writes only partition i, and
+        `maps` may be left out. Labels confine the blocks to the workers that have them.
+        """
+        if epoch is None:
+            epoch = self._last_epoch = max(time.time_ns() // 1000, self._last_epoch + 1)
+        if aligned:
+            maps = partitions = maps or partitions
+        token = secrets.randbits(63)
+        shuffle = Shuffle(id, epoch, token, maps, partitions, aligned, store, self.settings)
+        self.state.open(shuffle, (datacenter, cluster))
+        for address in self.state.roster.members:
+            self._worker(address).send("join", shuffle)
+        return shuffle
+
+    def commit(self, commit: Commit, repair: bool = False) -> bool:
+        """Whether the attempt is now its map's winner: the first to commit is.
+
+        A `repair` is the rerun of a map whose blocks were lost. It must give the same data.
+        """
+        return self.state.commit(commit, repair)
+
+    def restore(self, commit: Commit) -> None:
+        """Replay a winning commit of an earlier epoch. `audit` then tells what has survived."""
+        self.state.ledger(commit.shuffle).commit(commit, repair=True)
+
+    def totals(self, id: str) -> Totals:
+        return self.state.ledger(id).totals()
+
+    async def audit(self, id: str) -> tuple[int, ...]:
+        """The committed maps that have blocks in no index that any worker can reach."""
+        ledger = self.state.ledger(id)
+        shuffle = ledger.shuffle
+        await self._desk.settle(shuffle)
+        sites = self.state.contacts(shuffle)
+        if not sites:
+            raise ClusterError(f"no worker can reach the store of shuffle {id}")
+        auditors = [address for addresses in sites.values() for address in addresses]
+        link = Link(self._node, shuffle)
+        lost, holdings = await link.ask_site(auditors, "audit", sites, *ledger.expected())
+        ledger.hold(holdings)
+        winners, _ = ledger.expected()  # some may have been released meanwhile
+        return tuple(map for map in lost if winners.attempts[map])
+
+    def release(self, id: str, partition: int) -> None:
+        """Delete one partition of an aligned shuffle."""
+        ledger = self.state.ledger(id)
+        if not isinstance(ledger, AlignedLedger):
+            raise UsageError(f"shuffle {id} is not aligned, so it can only be closed as a whole")
+        ledger.release(partition)
+        if not self.settings.keep or self.settings.in_memory:
+            # Any of them may have its segments open, which would keep the space in use.
+            for address in self.state.roster.members:
+                self._worker(address).send("release", ledger.shuffle, partition)
+
+    async def close(self, id: str, delete: bool = True) -> None:
+        """End a shuffle, if it is open. Its data goes too, unless the setting `keep` is on."""
+        delete = delete and not self.settings.keep
+        shuffle = self.state.close(id, delete)
+        if shuffle is None:
+            return
+        self._desk.wake()
+        sites: dict[str | None, list[str]] = {}
+        for address, member in self.state.roster.members.items():
+            sites.setdefault(member.report.sites.get(shuffle.token), []).append(address)
+        dropped = await asyncio.gather(*(self._drop(shuffle, delete, s) for s in sites.values()))
+        if delete and not (dropped and all(dropped)):
+            await asyncio.to_thread(_delete, shuffle)
+
+    def exclude(self, names: Iterable[str]) -> None:
+        """Replace the list of names, hosts and addresses of workers that must not store blocks."""
+        self.state.roster.listed = set(names)
+        self.state.roster.review(time.monotonic())
+
+    def status(self) -> Status:
+        return describe(self.state)
+
+    def forget_worker(self, address: str) -> None:
+        self.state.roster.remove(address)
+        self._desk.wake()
+
+    async def _drop(self, shuffle: Shuffle, delete: bool, addresses: list[str]) -> bool:
+        """Tell all the workers of a site, but wait only for the first: one may be stopped."""
+        link, patience = Link(self._node, shuffle), self.settings.patience
+
+        async def drop(address: str) -> bool:
+            with suppress(ClusterError):
+                await link.ask(address, "drop", delete, patience=patience, timeout=None)
+                return True
+            return False
+
+        drops = [asyncio.create_task(drop(address)) for address in addresses]
+        for task in drops:
+            self._dropping.add(task)
+            task.add_done_callback(self._dropping.discard)
+        for dropped in asyncio.as_completed(drops):
+            if await dropped:
+                return True
+        return False
+
+    async def _evacuate(self, address: str) -> bool:
+        if address not in self.state.roster.members:
+            return True
+        self.state.roster.set_retiring(address, True, time.monotonic())
+        try:
+            await self._worker(address).ask("evacuate")
+        except (rpc.PeerLostError, rpc.UnknownEndpointError):
+            pass  # it has gone already
+        except ShuttleError as error:
+            logger.warning("Not retiring %s, whose blocks have nowhere to go: %s", address, error)
+            return False
+        return True
+
+    def _stay(self, address: str) -> None:
+        self.state.roster.set_retiring(address, False, time.monotonic())
+        self._worker(address).send("stay")
+
+    async def _keep_reviewing(self) -> None:
+        while True:
+            await asyncio.sleep(self.settings.heartbeat_interval)
+            self.state.roster.review(time.monotonic())
+            self._desk.wake()
+
+    def _worker(self, address: str) -> rpc.Ref:
+        return self._node.ref(address, WORKER)
+
+
+class _Departures(SchedulerPlugin):
+    name = "shuttle-shuffle"
+
+    def __init__(self, master: ShuffleMaster) -> None:
+        self._master = master
+
+    def remove_worker(self, scheduler: Scheduler, worker: str, **kwargs: Any) -> None:
+        self._master.forget_worker(worker)
+
+    async def before_close(self) -> None:
+        # With no master to ask, workers that close with the cluster hand nothing to each other.
+        await self._master.stop()
+
+
+def _delete(shuffle: Shuffle) -> None:
+    """Stand in for workers that are gone, in case the scheduler sees their store."""
+    try:
+        settings = shuffle.settings
+        root = store.store_root(shuffle.store or settings.store, settings.store_options)
+        store.delete_folder(store.shuffle_folder(root, shuffle.id), shuffle.epoch)
+    except ShuttleError as error:
+        logger.warning("Could not delete shuffle %s: %s", shuffle.id, error)

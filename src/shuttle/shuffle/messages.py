@@ -1,0 +1,186 @@
+"""What the master, its workers, writers and readers tell each other."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple, Self
+
+import msgpack
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle.errors import ClusterError, StoreError, UsageError
+from shuttle.settings.shuffle import ShuffleSettings
+
+MASTER = "shuffle-master"
+WORKER = "shuffle-worker"
+
+RECORDS, SIZE, DIGEST = range(3)  # the columns of a tally
+
+Contacts = dict[str, tuple[str, ...]]  # a few workers of each site, the healthiest first
+
+_COMMIT_VERSION = b"\x01"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9._-]{0,199}")
+_ENDINGS_REMEMBERED = 4096
+
+
+def check_name(name: str) -> str:
+    """`name`, if it can be part of a path without leading out of the store."""
+    if not _NAME.fullmatch(name):
+        raise UsageError(f"{name!r} cannot name shuffle data; use letters, digits, '.', '_', '-'")
+    return name
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Names an open shuffle to writers and readers."""
+
+    id: str
+    epoch: int
+    token: int  # tells this opening from any other with the same id and epoch
+    maps: int  # 0 in an aligned shuffle whose length is not known yet
+    partitions: int
+    aligned: bool
+    store: str | None  # overrides the store of the settings and of each worker
+    settings: ShuffleSettings = field(hash=False, repr=False)
+
+    def ended(self) -> ClusterError:
+        return ClusterError(f"shuffle {self.id} has ended, or was opened again under a later epoch")
+
+
+class Endings(dict[int, bool]):
+    """The tokens of the shuffles that ended last, and whether their data was to be deleted."""
+
+    def add(self, shuffle: Shuffle, delete: bool) -> None:
+        self[shuffle.token] = delete
+        if len(self) > _ENDINGS_REMEMBERED:
+            del self[next(iter(self))]
+
+
+class Holding(NamedTuple):
+    """A shelf (a folder of segments) on a site has blocks of partitions first to last."""
+
+    site: str
+    shelf: str
+    first: int
+    last: int
+
+
+def widen(merged: dict[tuple[str, str], Holding], holdings: Iterable[Holding]) -> None:
+    """Make `merged`, which has one holding for each shelf of each site, cover `holdings` too."""
+    for holding in holdings:
+        site, shelf, first, last = holding
+        known = merged.setdefault((site, shelf), holding)
+        if first < known.first or last > known.last:
+            first, last = min(first, known.first), max(last, known.last)
+            merged[site, shelf] = Holding(site, shelf, first, last)
+
+
+@dataclass(frozen=True, eq=False)
+class Commit:
+    """A map attempt's claim that all its blocks are durable."""
+
+    shuffle: str
+    epoch: int
+    map: int
+    attempt: int
+    holdings: tuple[Holding, ...]
+    partitions: NDArray[np.uint32]  # those that got a block, ascending
+    tallies: NDArray[np.uint64]  # a row for each: RECORDS, SIZE, DIGEST
+
+    @property
+    def digest(self) -> int:
+        """The sum of the hashes of all its blocks."""
+        return int(self.tallies[:, DIGEST].sum())
+
+    def encode(self) -> bytes:
+        """The stable form, for journals."""
+        vectors = self.partitions.astype("<u4").tobytes(), self.tallies.astype("<u8").tobytes()
+        fields = self.shuffle, self.epoch, self.map, self.attempt, self.holdings, *vectors
+        return _COMMIT_VERSION + bytes(msgpack.packb(fields))
+
+    @classmethod
+    def decode(cls, data: bytes) -> Self:
+        if data[:1] != _COMMIT_VERSION:
+            raise StoreError("a stored commit is damaged, or from another version of shuttle")
+        try:
+            shuffle, epoch, map, attempt, held, partitions, tallies = msgpack.unpackb(data[1:])
+            holdings = tuple(Holding(*holding) for holding in held)
+            indexes = np.frombuffer(partitions, "<u4")
+            rows = np.frombuffer(tallies, "<u8").reshape(len(indexes), 3)
+        except (ValueError, TypeError) as error:
+            raise StoreError(f"a stored commit is damaged: {error}") from None
+        return cls(shuffle, epoch, map, attempt, holdings, indexes, rows)
+
+
+@dataclass(frozen=True, eq=False)
+class Totals:
+    """Sums over the committed maps, by partition."""
+
+    records: NDArray[np.int64]
+    size: NDArray[np.int64]
+
+
+class Destination(NamedTuple):
+    address: str
+    site: str
+
+
+@dataclass(frozen=True)
+class Route:
+    """Where a writer pushes: partitions below `bounds[i]` go to `assigned[i]`."""
+
+    assigned: tuple[Destination, ...]
+    bounds: tuple[int, ...]
+    spares: tuple[Destination, ...]  # other healthy workers
+    last_resorts: tuple[Destination, ...]  # excluded for now, but better than failing
+    copies: int  # each on a site of its own
+
+
+@dataclass(frozen=True, eq=False)
+class Winners:
+    """The winning attempt of map `first + i` is `attempts[i]`, or 0 if it has none."""
+
+    first: int
+    attempts: NDArray[np.uint64]
+
+    def made(self, entries: NDArray[np.void]) -> NDArray[np.bool_]:
+        """Which of `entries` a winner made."""
+        rows = entries["map"].astype(np.int64) - self.first
+        known = (rows >= 0) & (rows < len(self.attempts))
+        known[known] = self.attempts[rows[known]] == entries["attempt"][known]
+        return known
+
+
+@dataclass(frozen=True)
+class ReadPlan:
+    """What a partition must add up to, and where to look for it."""
+
+    winners: Winners
+    digest: int
+    shelves: tuple[str, ...]
+    sites: Contacts
+
+
+class Problem(NamedTuple):
+    """Why a store failed its probe."""
+
+    message: str
+    full: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """A shuffle worker's heartbeat."""
+
+    address: str
+    name: str = ""
+    host: str = ""
+    store: str = ""  # its own, if it has one
+    weight: float = 1.0
+    group: tuple[str, str] = ("", "")  # datacenter, cluster
+    sites: dict[int, str] = field(default_factory=dict)  # by token; "" if the store is unusable
+    problems: dict[int, Problem] = field(default_factory=dict)  # failed probes, by token
+    load: float = 0.0  # the share of its buffers in use
+    busy: bool = False
+    counters: dict[str, int] = field(default_factory=dict)

@@ -1,0 +1,180 @@
+"""One partition's way out of a shuffle."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle.errors import ClusterError, DataLostError, StoreError
+from shuttle.shuffle.blocks import Bytes, checksum, decompress
+from shuttle.shuffle.copies import Copies, Origin, find_copies
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.readahead import ReadAhead
+from shuttle.shuffle.shelf import is_in_memory
+
+_FIELDS = ["segment", "offset", "length", "checksum", "codec", "raw_length"]
+
+
+@dataclass(frozen=True, slots=True)
+class Run:
+    """The blocks that one map wrote to one run of a partition, in their order.
+
+    Each block has been verified. It is valid until the next is taken, and must not be changed.
+    """
+
+    map: int
+    run: int
+    largest_block: int
+    _blocks: Callable[[], Iterator[Bytes]]
+
+    def __iter__(self) -> Iterator[Bytes]:
+        return self._blocks()
+
+
+class Reader:
+    """Gives the committed blocks of one partition, all or none. For one thread, not the loop's."""
+
+    def __init__(self, link: Link, partition: int) -> None:
+        self.partition = int(partition)
+        self._link = link
+
+    def runs(self, maps: range | None = None) -> list[Run]:
+        """The runs of the winning attempts of `maps`, by (map, run), to be read side by side."""
+        return self._runs(maps, side_by_side=True)
+
+    def blocks(self) -> Iterator[Bytes]:
+        """All blocks, by (map, run, sequence). Each is valid until the next is taken."""
+        return (block for run in self._runs(None, side_by_side=False) for block in run)
+
+    @cached_property
+    def _copies(self) -> Copies:
+        copies = find_copies(self._link, self.partition, refresh=False)
+        if not copies.complete:
+            copies = find_copies(self._link, self.partition, refresh=True)
+        if not copies.complete:
+            raise _lost(
+                self._link, self.partition, "; ".join(copies.troubles) or "some are missing"
+            )
+        spare = len(copies.rows) - len(copies.firsts())
+        self._link.counters.add("duplicates_dropped", copies.dropped + spare)
+        return copies
+
+    def _runs(self, maps: range | None, side_by_side: bool) -> list[Run]:
+        copies = self._copies
+        rows = copies.firsts()
+        if maps is not None:
+            rows = rows[np.isin(copies.rows["map"][rows], np.array(maps))]
+        if not len(rows):
+            return []
+        entries = copies.rows[rows]
+        starts = np.flatnonzero(entries["sequence"] == 0)
+        counts = np.diff(starts, append=len(rows))
+        progress = entries["sequence"] / np.repeat(counts, counts)
+        expected = rows[np.argsort(progress, kind="stable")] if side_by_side else rows
+        fetcher = _Fetcher(self._link, self.partition, copies, rows, expected)
+        return [
+            Run(map, run, largest, partial(fetcher.blocks, start, stop, largest))
+            for (map, run), largest, (start, stop) in zip(
+                entries[["map", "run"]][starts].tolist(),
+                np.maximum.reduceat(entries["raw_length"], starts).tolist(),
+                pairwise([*starts.tolist(), len(rows)]),
+                strict=True,
+            )
+        ]
+
+
+class _Fetcher:
+    """Reads and verifies the `rows` of `copies`, turning to other copies where one is bad."""
+
+    def __init__(
+        self,
+        link: Link,
+        partition: int,
+        copies: Copies,
+        rows: NDArray[np.intp],
+        expected: NDArray[np.intp],
+    ) -> None:
+        self._link = link
+        self._partition = partition
+        self._copies = copies
+        self._rows = rows
+        self._fields = copies.rows[_FIELDS][rows]
+        self._origin_of = copies.origin_of[rows]
+        depot = link.depot
+        self._near = [
+            bool(depot and not o.addresses and depot.is_near(o.shelf)) for o in copies.origins
+        ]
+        far = ~np.array(self._near)[copies.origin_of[expected]]
+        self._ahead = ReadAhead(link, copies, expected[far])
+        self._spares: Copies | None = None
+        self._suspects: set[Origin] = set()
+
+    def blocks(self, start: int, stop: int, largest: int) -> Iterator[Bytes]:
+        depot, buffer, total = self._link.depot, None, 0
+        numbers, fields = self._origin_of[start:stop].tolist(), self._fields[start:stop].tolist()
+        for place, number, entry in zip(range(start, stop), numbers, fields, strict=True):
+            segment, offset, length, expected, codec, raw_length = entry
+            origin = self._copies.origins[number]
+            try:
+                if not (depot and self._near[number]):
+                    block = self._ahead.take(
+                        int(self._rows[place]), origin, segment, offset, length
+                    )
+                elif is_in_memory(origin.shelf):
+                    block = depot.memory.block(segment, offset)
+                else:
+                    if buffer is None:
+                        buffer = np.empty(largest, np.uint8)
+                    block = buffer[:length]
+                    depot.read_into(origin.shelf, segment, offset, block)
+                self._verify(block, expected)
+            except (StoreError, ClusterError) as error:
+                self._suspects.add(origin)
+                block = self._recover(int(self._rows[place]), error)
+            total += length
+            yield decompress(block, codec, raw_length) if codec else block
+        self._link.counters.add("bytes_read", total)
+
+    def _verify(self, block: Bytes, expected: int) -> None:
+        if checksum(block) != expected:
+            self._link.counters.add("checksum_failures")
+            raise _ChecksumError("a block does not match its checksum")
+
+    def _recover(self, row: int, error: Exception) -> Bytes:
+        """The block from any copy that is known, or else from any that a new search finds."""
+        link, wanted = self._link, self._copies.hashes[row]
+        damaged = isinstance(error, _ChecksumError)
+        for search in (False, True):
+            if search:
+                self._spares = find_copies(link, self._partition, refresh=True, spares=True)
+            spares = self._spares or self._copies
+            rows = np.flatnonzero(spares.hashes == wanted).tolist()
+            choices = [(spares.origins[spares.origin_of[i]], spares.rows[_FIELDS][i]) for i in rows]
+            for origin, entry in sorted(choices, key=lambda choice: choice[0] in self._suspects):
+                if origin in self._suspects and not search:
+                    continue
+                segment, offset, length, expected, _, _ = entry.item()
+                try:
+                    fetch = origin.fetch(link, segment, offset, length, patient=search)
+                    block: Bytes = link.wait(link.start(fetch))
+                    self._verify(block, expected)
+                except (StoreError, ClusterError) as failure:
+                    self._suspects.add(origin)
+                    damaged |= isinstance(failure, _ChecksumError)
+                else:
+                    return block
+        # Whatever took a whole segment away has hit other maps too, so that takes an audit.
+        map = int(self._copies.rows["map"][row])
+        raise _lost(link, self._partition, f"{error} (map {map})", (map,) if damaged else ())
+
+
+class _ChecksumError(StoreError):
+    pass
+
+
+def _lost(link: Link, partition: int, why: str, maps: tuple[int, ...] = ()) -> DataLostError:
+    id = link.shuffle.id
+    return DataLostError(f"lost blocks of partition {partition} of shuffle {id}: {why}", id, maps)

@@ -1,0 +1,108 @@
+"""Work over all of a shuffle's indexes: finding the lost maps, and handing over a site's blocks."""
+
+import asyncio
+import logging
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle.errors import ShuttleError, StoreError
+from shuttle.shuffle.blocks import Batch, Entries, block_hashes, checksum
+from shuttle.shuffle.courier import Courier
+from shuttle.shuffle.depot import Depot
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import Contacts, Holding, Winners
+from shuttle.shuffle.shelf import LOCATED, plain_entries
+
+logger = logging.getLogger(__name__)
+
+Inventory = dict[str, Entries]  # by shelf
+
+
+async def _inventories(link: Link, sites: Contacts) -> dict[str, Inventory]:
+    """What each site has. One that cannot tell has nothing."""
+
+    async def ask(site: str) -> tuple[str, Inventory]:
+        try:
+            return site, await link.ask_site(sites[site], "inventory")
+        except ShuttleError as error:
+            logger.warning("Cannot list shuffle %s on %s: %s", link.shuffle.id, sites[site], error)
+            return site, {}
+
+    return dict(await asyncio.gather(*map(ask, sites)))
+
+
+def _all_rows(inventories: dict[str, Inventory]) -> Entries:
+    shelves = [rows for inventory in inventories.values() for rows in inventory.values()]
+    return np.concatenate([np.empty(0, LOCATED), *shelves])
+
+
+async def audit(
+    link: Link, depot: Depot, sites: Contacts, winners: Winners, digests: NDArray[np.uint64]
+) -> tuple[tuple[int, ...], list[Holding]]:
+    """The maps whose surviving blocks do not add up to their digest, and where all blocks are."""
+    own = await asyncio.to_thread(depot.inventory)
+    found = await _inventories(link, {site: sites[site] for site in sites if site != depot.site})
+    found[depot.site or ""] = own
+    holdings = [
+        Holding(site, shelf, int(rows["partition"][0]), int(rows["partition"][-1]))
+        for site, inventory in found.items()
+        for shelf, rows in inventory.items()
+        if len(rows)
+    ]
+    return await asyncio.to_thread(_lost_maps, found, winners, digests), holdings
+
+
+def _lost_maps(
+    found: dict[str, Inventory], winners: Winners, digests: NDArray[np.uint64]
+) -> tuple[int, ...]:
+    rows = _all_rows(found)
+    rows = rows[winners.made(rows)]
+    hashes, firsts = np.unique(block_hashes(rows), return_index=True)
+    sums = np.zeros_like(digests)
+    np.add.at(sums, rows["map"][firsts], hashes)
+    return tuple(np.flatnonzero(sums != digests).tolist())
+
+
+async def hand_over(link: Link, depot: Depot, staying: Contacts) -> bool:
+    """Push the blocks that no `staying` site has to those sites.
+
+    Gives whether the depot's folder is now of no use to anyone.
+    """
+    own, elsewhere = await asyncio.gather(
+        asyncio.to_thread(depot.inventory), _inventories(link, staying)
+    )
+    others = _all_rows(elsewhere)
+    safe = await asyncio.to_thread(_identities, others)
+    courier = Courier(link, await link.master.ask("route", link.shuffle))
+    shared = False
+    for shelf, rows in own.items():
+        # The same segment in two places means one store that was taken for two.
+        shared |= bool(np.isin(rows["segment"], others["segment"]).any())
+        rows = rows[~np.isin(_identities(rows), safe)]
+        requests = np.cumsum(rows["length"]) // link.shuffle.settings.request_size
+        for part in np.split(rows, np.flatnonzero(np.diff(requests)) + 1):
+            batch = await asyncio.to_thread(_intact_blocks, depot, shelf, part)
+            for request, destination in courier.address(batch) if batch.buffers else ():
+                holdings = await courier.deliver(request, destination)
+                await link.master.ask("hold", link.shuffle, holdings)
+    return not shared
+
+
+def _identities(rows: Entries) -> NDArray[np.uint64]:
+    # Attempts that have yet to commit count too, so each one's blocks are told from its rivals'.
+    identities: NDArray[np.uint64] = block_hashes(rows) + rows["attempt"]
+    return identities
+
+
+def _intact_blocks(depot: Depot, shelf: str, rows: Entries) -> Batch:
+    kept, blocks = [], []
+    for row, entry in enumerate(rows[["segment", "offset", "length", "checksum"]].tolist()):
+        try:
+            block = depot.read(shelf, *entry[:3])
+        except StoreError:
+            continue  # its reader will report it, and its map will run again
+        if checksum(block) == entry[3]:
+            kept.append(row)
+            blocks.append(block)
+    return Batch(plain_entries(rows[kept]), blocks)

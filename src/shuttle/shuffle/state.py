@@ -1,0 +1,135 @@
+"""The master's state machine: shuffles, commits and routes. No I/O, and no clock of its own."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from shuttle.errors import ClusterError, UsageError
+from shuttle.settings.shuffle import ShuffleSettings
+from shuttle.shuffle.ledger import AlignedLedger, AllToAllLedger, Ledger
+from shuttle.shuffle.messages import (
+    Commit,
+    Contacts,
+    Endings,
+    ReadPlan,
+    Report,
+    Route,
+    Shuffle,
+    check_name,
+)
+from shuttle.shuffle.roster import Group, Roster
+
+
+@dataclass
+class _Open:
+    ledger: Ledger
+    wanted: Group
+    group: Group | None = None
+    route: Route | None = None
+    route_version: int = -1
+
+
+class MasterState:
+    def __init__(self, settings: ShuffleSettings) -> None:
+        self.roster = Roster(settings)
+        self._open: dict[str, _Open] = {}
+        self._endings = Endings()
+        self._contacts: dict[int, tuple[int, Contacts]] = {}
+
+    @property
+    def shuffles(self) -> list[Shuffle]:
+        return [entry.ledger.shuffle for entry in self._open.values()]
+
+    def open(self, shuffle: Shuffle, group: Group = ("", "")) -> None:
+        """Start `shuffle` with nothing committed, in place of an earlier epoch of it."""
+        check_name(shuffle.id)
+        if shuffle.maps < 0 or shuffle.partitions < (0 if shuffle.aligned else 1):
+            raise UsageError(
+                f"shuffle {shuffle.id} cannot have {shuffle.maps} maps "
+                f"and {shuffle.partitions} partitions"
+            )
+        if shuffle.id in self._open:
+            if self.ledger(shuffle.id).shuffle.epoch >= shuffle.epoch:
+                raise ClusterError(f"shuffle {shuffle.id} is already open")
+            self.close(shuffle.id, delete=False)
+        ledger = AlignedLedger(shuffle) if shuffle.aligned else AllToAllLedger(shuffle)
+        self._open[shuffle.id] = _Open(ledger, group)
+
+    def close(self, id: str, delete: bool) -> Shuffle | None:
+        """Forget a shuffle. Gives it, if it was open."""
+        if id not in self._open:
+            return None
+        shuffle = self._open.pop(id).ledger.shuffle
+        self._contacts.pop(shuffle.token, None)
+        self._endings.add(shuffle, delete)
+        return shuffle
+
+    def ledger(self, id: str) -> Ledger:
+        if id not in self._open:
+            raise ClusterError(f"shuffle {id} is not open")
+        return self._open[id].ledger
+
+    def current(self, shuffle: Shuffle) -> Ledger:
+        """The ledger of `shuffle`, unless whoever names it is out of date."""
+        entry = self._open.get(shuffle.id)
+        if entry is None or entry.ledger.shuffle.token != shuffle.token:
+            raise shuffle.ended()
+        return entry.ledger
+
+    def commit(self, commit: Commit, repair: bool = False) -> bool:
+        """Whether the attempt is now its map's winner. One from another epoch never is."""
+        ledger = self.ledger(commit.shuffle)
+        return commit.epoch == ledger.shuffle.epoch and ledger.commit(commit, repair)
+
+    def hear(self, report: Report, now: float) -> tuple[list[Shuffle], dict[int, bool]]:
+        """Take a heartbeat. Gives the shuffles that the worker must join, and `Endings`."""
+        self.roster.hear(report, now)
+        join = [shuffle for shuffle in self.shuffles if shuffle.token not in report.sites]
+        return join, {
+            token: self._endings[token] for token in report.sites if token in self._endings
+        }
+
+    def settled(self, shuffle: Shuffle) -> bool:
+        """Whether a route or a plan made now would take every site into account."""
+        self.current(shuffle)
+        known = self._contacts.get(shuffle.token)
+        if known is None or known[0] != self.roster.version:
+            if not self.roster.surveyed(shuffle):
+                return False
+            self._contacts[shuffle.token] = self.roster.version, self.roster.contacts(shuffle)
+        return True
+
+    def contacts(self, shuffle: Shuffle) -> Contacts:
+        if self.settled(shuffle):
+            return self._contacts[shuffle.token][1]
+        return self.roster.contacts(shuffle)
+
+    def route(self, shuffle: Shuffle) -> Route:
+        self.current(shuffle)
+        entry, roster = self._open[shuffle.id], self.roster
+        if entry.route is None or entry.route_version != roster.version:
+            if not any(
+                member.report.group == entry.group and not member.exclusion
+                for member in roster.members.values()
+            ):
+                entry.group = roster.roomiest_group(entry.wanted)
+            assigned = Counter(
+                destination.address
+                for other in self._open.values()
+                if other is not entry and other.route
+                for destination in other.route.assigned
+            )
+            entry.route = roster.route(shuffle, entry.group or entry.wanted, assigned)
+            entry.route_version = roster.version
+        return entry.route
+
+    def plan(self, shuffle: Shuffle, partition: int) -> ReadPlan:
+        ledger = self.current(shuffle)
+        if partition < 0 or (partition >= shuffle.partitions and not shuffle.aligned):
+            raise UsageError(f"shuffle {shuffle.id} has no partition {partition}")
+        winners = ledger.winners(partition)
+        holdings = ledger.holdings(partition)
+        sites, named = self.contacts(shuffle), {holding.site for holding in holdings}
+        if named <= sites.keys():  # otherwise a site may have a new name, so all are worth asking
+            sites = {site: sites[site] for site in named}
+        shelves = tuple({holding.shelf for holding in holdings})
+        return ReadPlan(winners, ledger.digest(partition), shelves, sites)

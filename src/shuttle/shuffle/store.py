@@ -1,0 +1,143 @@
+"""Where shuffles live in a store: their folders, sites and leases, and the sweep of leftovers."""
+
+import fcntl
+import logging
+import os
+import re
+import secrets
+import tempfile
+import time
+from collections.abc import Container, Mapping
+from contextlib import suppress
+from typing import Any
+
+from shuttle import storage
+from shuttle.errors import ShuttleError, StoreError
+from shuttle.shuffle.messages import check_name
+from shuttle.storage import Location
+
+logger = logging.getLogger(__name__)
+
+_FOLDER = re.compile(r"shuttle-(.+)\.shuffle")
+_LEASE = re.compile(r"epoch-(\d+)")
+
+
+def store_root(store: str | None, options: Mapping[str, Any] | None = None) -> Location:
+    """The root of `store`. The default is this user's own temporary folder, on disk if possible."""
+    if store is not None:
+        return Location.parse(store, options)
+    temporary, on_disk = Location.parse(tempfile.gettempdir()), Location.parse("/var/tmp")
+    if (
+        storage.is_in_memory(temporary)
+        and os.access(on_disk.path, os.W_OK)
+        and not storage.is_in_memory(on_disk)
+    ):
+        temporary = on_disk
+    root = temporary / f"shuttle-{os.geteuid()}"
+    storage.make_private_folder(root)
+    return root
+
+
+def shuffle_folder(root: Location, id: str) -> Location:
+    """The folder that holds all of a shuffle."""
+    return root / f"shuttle-{check_name(id)}.shuffle"
+
+
+def find_site(folder: Location) -> str:
+    """The id in the folder's marker, made if need be. All who see the same id share the folder."""
+    marker = folder / "site"
+    if storage.file_info(marker) is None:
+        site = secrets.token_hex(8)
+        draft = folder / f"site-{site}" if folder.is_local else marker
+        storage.write_file(draft, [site.encode()])
+        if folder.is_local:
+            _claim(draft, marker)
+    return storage.read_file(marker).decode(errors="replace") or "blank"
+
+
+def _claim(draft: Location, marker: Location) -> None:
+    # Of workers that start together, the first wins. Where there are no links the last does, and
+    # until their next probe the others think they are apart, which only costs a second copy.
+    try:
+        os.link(draft.path, marker.path)
+    except FileExistsError:
+        pass
+    except OSError:
+        with suppress(OSError):
+            os.replace(draft.path, marker.path)
+    storage.remove_file(draft)
+
+
+def renew_lease(folder: Location, epoch: int) -> None:
+    """Show sweepers that the shuffle is alive, which also shows that the store works."""
+    lease, text = folder / f"epoch-{epoch}", f"{epoch}\n".encode()
+    storage.write_file(lease, [text])
+    if storage.read_file(lease) != text:
+        raise StoreError(f"{lease} does not hold what was written to it")
+
+
+def delete_folder(folder: Location, epoch: int) -> None:
+    """Delete a shuffle, unless a later epoch has taken it over."""
+    leases = (_LEASE.fullmatch(file.location.name) for file in storage.list_files(folder))
+    if all(int(lease[1]) <= epoch for lease in leases if lease):
+        storage.remove_tree(folder)
+
+
+class FolderLock:
+    """Keeps sweepers off a local folder while its user is suspended and renews no lease."""
+
+    def __init__(self, folder: Location) -> None:
+        self._descriptor: int | None = None
+        if folder.is_local:
+            with suppress(OSError):  # without locks, the lease alone protects it
+                self._descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
+                fcntl.flock(self._descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+
+    def release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _in_use_or_foreign(folder: Location) -> bool:
+    if not folder.is_local:
+        return False
+    try:
+        descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    except OSError:
+        return True
+    try:
+        with suppress(OSError):
+            try:
+                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return os.fstat(descriptor).st_uid != os.geteuid()
+    finally:
+        os.close(descriptor)
+
+
+def _last_sign_of_life(folder: Location) -> float:
+    files = storage.list_files(folder) or storage.list_files(folder, recursive=True)
+    if folder.is_local and (itself := storage.file_info(folder)):
+        files.append(itself)
+    return max((file.mtime for file in files), default=time.time())
+
+
+def sweep(root: Location, retention: float, live: Container[str] = ()) -> list[Location]:
+    """Remove the shuffles, bar those with `live` ids, that nobody has used for `retention` seconds.
+
+    Gives the folders that were removed.
+    """
+    removed = []
+    for folder in storage.list_folders(root):
+        name = _FOLDER.fullmatch(folder.name)
+        if not name or name[1] in live or _in_use_or_foreign(folder):
+            continue
+        try:
+            if time.time() - _last_sign_of_life(folder) >= retention:
+                storage.remove_tree(folder)
+                removed.append(folder)
+        except ShuttleError as error:
+            logger.warning("Could not sweep %s: %s", folder, error)
+    return removed

@@ -1,0 +1,140 @@
+"""The shuffle worker: the endpoint that takes pushes and serves reads."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle import rpc
+from shuttle.errors import ShuttleError
+from shuttle.settings.shuffle import ShuffleSettings
+from shuttle.shuffle import recovery
+from shuttle.shuffle.blocks import Batch, Bytes, Entries
+from shuttle.shuffle.depot import Depot, Resources
+from shuttle.shuffle.depots import Depots
+from shuttle.shuffle.gauges import Credits
+from shuttle.shuffle.intake import Intake
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import MASTER, Contacts, Holding, Shuffle, Winners
+
+logger = logging.getLogger(__name__)
+
+
+class ShuffleWorker(rpc.Endpoint):
+    """`pressed` tells whether the process is short of memory."""
+
+    concurrent = True
+    running: ClassVar[dict[rpc.Node, "ShuffleWorker"]] = {}  # for writers and readers to find
+
+    def __init__(
+        self,
+        node: rpc.Node,
+        settings: ShuffleSettings,
+        resources: Resources,
+        pressed: Callable[[], bool],
+    ) -> None:
+        self.resources = resources
+        self.depots = Depots(resources)
+        self.credits = Credits(resources.memory.budget, settings.timeout, pressed)
+        self.intake = Intake(settings.writer_threads, resources.counters)
+        self.news = asyncio.Event()  # something that the master should hear at once
+        self._node = node
+        self._settings = settings
+        self._handed_over: set[int] = set()
+        self._closing: set[asyncio.Task[None]] = set()
+
+    async def join(self, shuffle: Shuffle) -> None:
+        """Find out which site of `shuffle` this worker is on."""
+        depot = self.depots.get(shuffle)
+        if depot.site is None:
+            await asyncio.to_thread(depot.probe)
+        self.news.set()
+
+    async def reserve(self, shuffle: Shuffle, nbytes: int, wait: float) -> int | None:
+        self.depots.get(shuffle)
+        return await self.credits.reserve(nbytes, wait)
+
+    async def push(self, shuffle: Shuffle, batch: Batch, ticket: int, travelled: bool) -> Holding:
+        nbytes = batch.nbytes
+        self.credits.claim(ticket, nbytes)
+        try:
+            return await self.intake.store(self.depots.get(shuffle), batch, travelled)
+        finally:
+            self.credits.release(nbytes)
+
+    async def locate(
+        self, shuffle: Shuffle, shelves: tuple[str, ...], partition: int, refresh: bool
+    ) -> dict[str, Entries]:
+        return await asyncio.to_thread(self.depots.get(shuffle).locate, shelves, partition, refresh)
+
+    async def read(
+        self, shuffle: Shuffle, shelf: str, segment: int, offset: int, length: int
+    ) -> Bytes:
+        depot = self.depots.get(shuffle)
+        return await asyncio.to_thread(depot.read, shelf, segment, offset, length)
+
+    async def inventory(self, shuffle: Shuffle) -> dict[str, Entries]:
+        return await asyncio.to_thread(self.depots.get(shuffle).inventory)
+
+    async def audit(
+        self, shuffle: Shuffle, sites: Contacts, winners: Winners, digests: NDArray[np.uint64]
+    ) -> tuple[tuple[int, ...], list[Holding]]:
+        depot = self.depots.get(shuffle)
+        return await recovery.audit(self._link(depot), depot, sites, winners, digests)
+
+    async def release(self, shuffle: Shuffle, partition: int) -> None:
+        await asyncio.to_thread(self.depots.get(shuffle).release, partition)
+
+    async def drop(self, shuffle: Shuffle, delete: bool) -> None:
+        """End `shuffle` here."""
+        if depot := self.depots.end(shuffle, delete):
+            closing = asyncio.create_task(asyncio.to_thread(_close, depot))
+            self._closing.add(closing)
+            closing.add_done_callback(self._closing.discard)
+            await asyncio.shield(closing)
+
+    async def evacuate(self) -> None:
+        """Stop taking pushes, and hand over the blocks that would leave with this worker."""
+        await self.intake.drain()
+        if self._settings.in_memory or not any(self.depots):
+            return
+        master = self._node.ref(rpc.SCHEDULER, MASTER)
+        duties = await master.ask("leave", self._node.address, timeout=self._settings.silence)
+        for shuffle, staying in duties:
+            try:
+                depot = self.depots.get(shuffle)
+                if await recovery.hand_over(self._link(depot), depot, staying):
+                    self._handed_over.add(shuffle.token)
+            except ShuttleError:
+                if await master.ask("is_open", shuffle):
+                    raise
+
+    def stay(self) -> None:
+        """Take pushes again, as the retirement was called off."""
+        self.intake.refusing = False
+        self._handed_over.clear()
+
+    async def shut_down(self) -> None:
+        """Let go of every shuffle. Its data stays, for other workers or a resumed job."""
+        for depot in self.depots:
+            await self.drop(depot.shuffle, depot.shuffle.token in self._handed_over)
+        await asyncio.gather(*self._closing)
+        self.intake.close()
+
+    def on_error(self, error: Exception) -> None:
+        # One-way messages are often overtaken by the end of their shuffle.
+        level = logging.DEBUG if isinstance(error, ShuttleError) else logging.ERROR
+        logger.log(level, "A message to the shuffle worker failed", exc_info=error)
+
+    def _link(self, depot: Depot) -> Link:
+        return Link(self._node, depot.shuffle, depot=depot, counters=self.resources.counters)
+
+
+def _close(depot: Depot) -> None:
+    try:
+        depot.close()
+    except ShuttleError as error:
+        logger.warning("Could not delete shuffle %s: %s", depot.shuffle.id, error)

@@ -1,0 +1,167 @@
+"""One map attempt's way into a shuffle."""
+
+import secrets
+from collections import deque
+from concurrent.futures import Future
+
+import numpy as np
+
+from shuttle.errors import ClusterError, UsageError
+from shuttle.shuffle.blocks import (
+    CODECS,
+    ENTRY,
+    Batch,
+    Buffer,
+    Bytes,
+    as_bytes,
+    block_hashes,
+    checksum,
+    compress,
+)
+from shuttle.shuffle.courier import Courier
+from shuttle.shuffle.link import Link
+from shuttle.shuffle.messages import Commit, Holding, widen
+
+_COLUMNS = ("partition", "run", "sequence", "length", "raw_length", "checksum", "codec")
+_MOST_BLOCKS_PER_BATCH = 1 << 15  # tiny blocks cost more in objects than in bytes
+_LARGEST_NUMBER = (1 << 32) - 1
+
+
+class Writer:
+    """Takes the blocks of one attempt of one map. For one thread, which must not be the loop's."""
+
+    def __init__(self, link: Link, map: int) -> None:
+        shuffle = link.shuffle
+        maps = shuffle.maps or (_LARGEST_NUMBER if shuffle.aligned else 0)
+        if not 0 <= map < maps:
+            raise UsageError(f"shuffle {shuffle.id} has no map {map}")
+        self.map = map
+        self.attempt = secrets.randbits(63) + 1  # 0 stands for no attempt
+        self._link = link
+        self._settings = shuffle.settings
+        self._codec = CODECS.index(shuffle.settings.compression)
+        self._partitions = range(map, map + 1) if shuffle.aligned else range(shuffle.partitions)
+        self._tallies = np.zeros((len(self._partitions), 3), np.uint64)
+        self._written = np.zeros(len(self._partitions), bool)
+        self._sequences: dict[tuple[int, int], int] = {}
+        self._rows: list[int] = []  # for each unsent block: _COLUMNS, records, size
+        self._blocks: list[Bytes] = []
+        self._unsent = 0
+        self._courier: Courier | None = None
+        self._flights: deque[tuple[Future[list[Holding]], int]] = deque()
+        self._in_flight = 0
+        self._holdings: dict[tuple[str, str], Holding] = {}
+        self._commit: Commit | None = None
+        self._open = True
+
+    def write(
+        self, partition: int, data: Buffer, *, run: int = 0, records: int = 0, size: int = 0
+    ) -> None:
+        """Add a block to a run of `partition`. `data` is not copied, so it must never change.
+
+        `records` and `size` are the caller's own measures, and are summed into the `Totals`.
+        """
+        if not self._open:
+            raise self._over()
+        partition = int(partition)
+        if partition not in self._partitions or not 0 <= run <= _LARGEST_NUMBER:
+            raise UsageError(
+                f"map {self.map} of shuffle {self._link.shuffle.id} "
+                f"cannot write run {run} of partition {partition}"
+            )
+        block = as_bytes(data)
+        raw_length = len(block)
+        block, codec = compress(block, self._codec) if self._codec else (block, 0)
+        sequence = self._sequences.get((partition, run), 0)
+        self._sequences[partition, run] = sequence + 1
+        self._rows += partition, run, sequence, len(block), raw_length, checksum(block), codec
+        self._rows += records, size
+        self._blocks.append(block)
+        self._unsent += len(block)
+        if (
+            self._unsent >= self._settings.request_size
+            or len(self._blocks) >= _MOST_BLOCKS_PER_BATCH
+        ):
+            self._flush()
+
+    def finish(self) -> Commit:
+        """Wait until every block is durable. The attempt counts once the master has the result."""
+        if self._commit is None:
+            if not self._open:
+                raise self._over()
+            self._flush()
+            self._open = False
+            self._land(0)
+            rows = np.flatnonzero(self._written)
+            self._commit = Commit(
+                shuffle=self._link.shuffle.id,
+                epoch=self._link.shuffle.epoch,
+                map=self.map,
+                attempt=self.attempt,
+                holdings=tuple(self._holdings.values()),
+                partitions=(rows + self._partitions.start).astype(np.uint32),
+                tallies=self._tallies[rows],
+            )
+        return self._commit
+
+    def commit(self, *, repair: bool = False) -> bool:
+        """Finish, and tell the master. Gives whether this attempt is the map's winner."""
+        return bool(self._link.ask_master("commit", self.finish(), repair))
+
+    def abort(self) -> None:
+        """Give up, unless finished. What is in the store stays there unread until the end."""
+        self._open = False
+        self._rows, self._blocks = [], []
+        while self._flights:
+            self._flights.pop()[0].cancel()
+        if self._link.depot and self._commit is None:
+            self._link.depot.memory.discard(self.attempt)
+
+    def _flush(self) -> None:
+        if not self._blocks:
+            return
+        self._open = False  # and so it stays if these blocks go astray, which rules out a commit
+        batch = self._take_batch()
+        if self._link.depot and self._settings.in_memory:
+            widen(self._holdings, [self._link.depot.put(batch)])
+            self._link.counters.add("bytes_pushed", batch.nbytes)
+        else:
+            self._send(batch)
+        self._open = True
+
+    def _take_batch(self) -> Batch:
+        blocks = self._blocks
+        rows = np.array(self._rows, np.uint64).reshape(len(blocks), -1)
+        self._rows, self._blocks, self._unsent = [], [], 0
+        entries = np.zeros(len(blocks), ENTRY)
+        entries["map"], entries["attempt"] = self.map, self.attempt
+        for column, name in enumerate(_COLUMNS):
+            entries[name] = rows[:, column]
+        places = entries["partition"] - np.uint32(self._partitions.start)
+        tallies = np.column_stack([rows[:, len(_COLUMNS) :], block_hashes(entries)])
+        np.add.at(self._tallies, places, tallies)
+        self._written[places] = True
+        return Batch(entries, blocks)
+
+    def _send(self, batch: Batch) -> None:
+        link = self._link
+        self._courier = self._courier or Courier(link, link.ask_master("route", link.shuffle))
+        for request, destination in self._courier.address(batch):
+            nbytes = request.nbytes
+            self._land(self._settings.bytes_in_flight - nbytes)
+            self._flights.append((link.start(self._courier.deliver(request, destination)), nbytes))
+            self._in_flight += nbytes
+
+    def _land(self, most: int) -> None:
+        """Collect the pushes that are done, and wait until at most `most` bytes are in flight."""
+        flights = self._flights
+        while flights and (most <= 0 or self._in_flight > most or flights[0][0].done()):
+            flight, nbytes = flights.popleft()
+            self._in_flight -= nbytes
+            widen(self._holdings, self._link.wait(flight))
+
+    def _over(self) -> ClusterError:
+        return ClusterError(
+            f"this attempt of map {self.map} of shuffle {self._link.shuffle.id} "
+            "has finished, failed or been aborted"
+        )
