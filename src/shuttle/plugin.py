@@ -44,7 +44,7 @@ class Installation:
 
 
 def install(client: Client, **flags: object) -> Any:
-    """Make the cluster of `client` able to run shuttle, if it is not yet. Await it if that is async.
+    """Put shuttle on the cluster of `client`, unless it is there. Await this if `client` is async.
 
     `flags` are cluster defaults, as the preload takes them: `install(client, redundancy=2)`.
     """
@@ -129,7 +129,7 @@ class SchedulerServices(SchedulerPlugin):
         return Installation(self.settings, sizes)
 
     def _note_unfit(self, worker: str, why: str) -> None:
-        self._unfit[worker] = why
+        self._unfit[self._scheduler.coerce_address(worker)] = why
 
     def transition(self, key: Any, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         if self.jobs:

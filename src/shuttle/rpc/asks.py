@@ -22,6 +22,9 @@ class Asks:
     def expect(self, request: Message, answer: Answer) -> None:
         self._waiting[request.number] = request.target, answer
 
+    def targets(self) -> set[str]:
+        return {target for target, _ in self._waiting.copy().values()}
+
     def limit(self, number: int, timeout: float, what: str) -> None:
         """Give up on an ask in `timeout` seconds."""
         if number in self._waiting:

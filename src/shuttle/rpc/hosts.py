@@ -11,6 +11,7 @@ import threading
 from typing import Any
 
 from distributed import Client, Scheduler, SchedulerPlugin, Worker, get_worker
+from distributed.comm import resolve_address
 
 from shuttle.errors import UsageError
 from shuttle.internals.rpc import on_client_close, on_worker_close
@@ -61,6 +62,7 @@ class Host:
         self.server = server
         self.address = address
         self.scheduler = scheduler
+        self.aliases = {scheduler: SCHEDULER}  # other names of nodes
         self.in_process = scheduler.startswith("inproc://")
         self.loop: asyncio.AbstractEventLoop = server.loop.asyncio_loop
         self.connection_args: dict[str, Any] = server.connection_args
@@ -77,10 +79,6 @@ class Host:
         """Where to dial `peer`, or None if it is the one to dial."""
         return self.scheduler if peer == SCHEDULER else peer
 
-    def is_alias(self, address: str) -> bool:
-        """Whether `address` is another name for this node."""
-        return False
-
     def keep_in_touch(self, links: Links) -> None:
         """Open the lanes that this node needs even when it has nothing to send on them."""
 
@@ -94,14 +92,11 @@ class _SchedulerHost(Host):
         self.server.add_plugin(_Departures(node))
 
     def locate(self, peer: str) -> str | None:
-        if peer in self.server.workers:
-            return peer
         if peer in self.server.clients:
             return None
+        if "://" in peer and resolve_address(peer) in self.server.workers:
+            return peer
         raise PeerLostError(f"{peer} is not in the cluster")
-
-    def is_alias(self, address: str) -> bool:
-        return address == self.scheduler
 
 
 class _Departures(SchedulerPlugin):
@@ -124,7 +119,9 @@ class _Departures(SchedulerPlugin):
 
 class _WorkerHost(Host):
     def __init__(self, worker: Worker) -> None:
-        super().__init__(worker, worker.contact_address or worker.address, worker.scheduler.address)
+        # Resolved, as the scheduler knows it.
+        super().__init__(worker, resolve_address(worker.address), worker.scheduler.address)
+        self.aliases[worker.address] = self.address
 
     def attach(self, node: Node) -> None:
         self.server.handlers[HANDLER] = node.links.accept

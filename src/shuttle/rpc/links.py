@@ -71,8 +71,8 @@ class Links:
 
     async def accept(self, comm: Comm, source: str, bulk: bool) -> Status:
         """The Dask handler with which a peer opens a lane. It lasts as long as the lane."""
+        await comm.write(_WELCOME)
         if not self._node.closed:
-            await comm.write(_WELCOME)
             self.open(source, bulk, dial=False).offer(comm)
             await asyncio.wait([self._adopt(self._peers[source], comm)])
         comm.abort()

@@ -31,6 +31,7 @@ class Mailbox:
         self._filled = asyncio.Event()
         self._joiners: list[Message] = []
         self._overlapping: set[asyncio.Task[None]] = set()
+        self._serving: asyncio.Task[None] | None = None
 
     def put(self, item: Message | str | None) -> None:
         if isinstance(item, Message):
@@ -42,15 +43,23 @@ class Mailbox:
         self._queue.append(item)
         self._filled.set()
 
+    def interrupt(self) -> None:
+        """Stop in the middle of a message. `on_stop` still runs, or goes on running."""
+        if self._serving:
+            self._serving.cancel()
+
     async def run(self) -> None:
+        if self._node.closed:
+            return
         why = "has stopped"
+        self._serving = asyncio.current_task()
         try:
             if error := await self._hook("on_start"):
                 why = f"failed to start: {error!r}"
             else:
                 await self._serve()
         finally:
-            self.stopping = True
+            self.stopping, self._serving = True, None
             for task in self._overlapping:
                 task.cancel()
             await asyncio.gather(*self._overlapping, return_exceptions=True)
@@ -76,6 +85,7 @@ class Mailbox:
                 self._node.reply(item, None)
             else:
                 await self._call(item)
+            del item  # or its buffers would live until the next message
 
     async def _call(self, call: Message) -> None:
         try:

@@ -56,6 +56,7 @@ class Node:
         self.number = itertools.count().__next__
         self._lock = threading.Lock()
         self._mailboxes: dict[str, Mailbox] = {}
+        self._running: set[Mailbox] = set()  # also those that have given up their names
         self._channels: dict[str, dict[str, Channel]] = {}  # by address, then endpoint
         self._arrivals: dict[str, Arrivals] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -74,7 +75,7 @@ class Node:
 
     def ref(self, address: str, name: str) -> Ref:
         """The endpoint `name` at a worker's address, a client's id or `SCHEDULER`, unchecked."""
-        return Ref(SCHEDULER if address == self.host.scheduler else address, name, self)
+        return Ref(self.host.aliases.get(address, address), name, self)
 
     async def lookup(self, address: str, name: str, timeout: float | None = None) -> Ref:
         """`ref`, once the endpoint has been found running."""
@@ -146,12 +147,14 @@ class Node:
         return task
 
     def receive(self, batch: list[Message]) -> None:
+        # Only the scheduler relays. Anyone else was dialled on purpose, under whatever name.
+        take = self.route if self.address == SCHEDULER else self._arrive
         for message in batch:
-            self.route(message)
+            take(message)
 
     def route(self, message: Message) -> None:
         """Take `message` one hop on."""
-        if message.target == self.address or self.host.is_alias(message.target):
+        if self.host.aliases.get(message.target, message.target) == self.address:
             self._arrive(message)
         elif self.closed:
             self.asks.fail_all(None, self._closed_error())
@@ -184,6 +187,7 @@ class Node:
         self.reply(request, error, Kind.ERROR)
 
     def forget(self, mailbox: Mailbox) -> None:
+        self._running.discard(mailbox)
         with self._lock:
             if self._mailboxes.get(name := mailbox.endpoint.ref.name) is mailbox:
                 del self._mailboxes[name]
@@ -191,10 +195,10 @@ class Node:
     def lose(self, address: str, error: Exception) -> None:
         """Give up on a peer. A later message to it dials again."""
         self.links.drop(address)
-        if self.address == SCHEDULER:
+        if self.address == SCHEDULER and not self.closed:
             for peer in self.links.addresses():
                 self.links.send(peer, Message(Kind.LOST, address, peer, 0, payload=pack(error)))
-        known = {*self._channels.copy(), *self._arrivals} - {self.address}
+        known = {*self._channels.copy(), *self._arrivals, *self.asks.targets()} - {self.address}
         for peer in known:
             if address in (peer, self.host.next_hop(peer)):
                 self._part_from(peer, error)
@@ -203,21 +207,21 @@ class Node:
         """Stop every endpoint and fail every ask, as the host is closing."""
         with self._lock:
             self.closed = True
-        await asyncio.sleep(0)  # endpoints that were just set up get their tasks
-        await asyncio.sleep(0)  # and those begin, so that they also end
         for address in self.links.addresses():
             self.links.drop(address)
         for channels in self._channels.values():
             for channel in channels.values():
                 channel.discard()
         self.asks.fail_all(None, self._closed_error())
-        for task in self._tasks:
-            task.cancel()
+        for mailbox in self._running:
+            mailbox.interrupt()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _start(self, mailbox: Mailbox) -> None:
-        self.spawn(mailbox.run())
-        self.host.keep_in_touch(self.links)
+        if not self.closed:
+            self._running.add(mailbox)
+            self.spawn(mailbox.run())
+            self.host.keep_in_touch(self.links)
 
     def _pack(self, target: str, value: object) -> Payload:
         return Shared(value) if self.host.in_process or target == self.address else pack(value)

@@ -52,7 +52,7 @@ class WorkerProcesses:
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     env=env,
-                    start_new_session=True,  # Ctrl-C is for the parent, which needs them to clean up
+                    start_new_session=True,  # Ctrl-C is for the parent, which cleans up with them
                 )
                 self._children.append(child)
         except BaseException as error:

@@ -1,4 +1,4 @@
-"""Whether workers see the files that the client sees. The same path on another host proves nothing."""
+"""Whether workers see the client's files. The same path on another host proves nothing."""
 
 import os
 import time

@@ -16,7 +16,7 @@ from shuttle.session.processes import READY, Orders
 
 
 def main(parent: int) -> None:
-    # The parent's standard output may be the sorted data, and this one is a pipe that nobody drains.
+    # Standard output is a pipe that nobody drains, so what tasks print goes to standard error.
     answers = os.dup(1)
     os.dup2(2, 1)
     try:

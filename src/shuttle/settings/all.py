@@ -10,11 +10,12 @@ from shuttle.settings.rpc import RpcSettings
 from shuttle.settings.section import Section, unknown_name
 from shuttle.settings.shuffle import ShuffleSettings, WorkerSettings
 from shuttle.settings.sort import SortSettings
+from shuttle.settings.storage import StorageSettings
 
 S = TypeVar("S", bound=Section)
 
 CLUSTER_SECTIONS: tuple[type[Section], ...] = (JobSettings, SortSettings, ShuffleSettings)
-PROCESS_SECTIONS: tuple[type[Section], ...] = (WorkerSettings, RpcSettings)
+PROCESS_SECTIONS: tuple[type[Section], ...] = (WorkerSettings, StorageSettings, RpcSettings)
 SECTIONS = CLUSTER_SECTIONS + PROCESS_SECTIONS
 
 
