@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
 if TYPE_CHECKING:
-    from shuttle.shuffle import Reader, Totals, Writer
+    from shuttle.shuffle import Totals
+    from shuttle.shuffle.reader import Reader
+    from shuttle.shuffle.writer import Writer
 
 
 class Attempt(Protocol):

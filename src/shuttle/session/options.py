@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any
 
 from shuttle.errors import UsageError
 from shuttle.settings.jobs import JobSettings
@@ -30,23 +30,25 @@ class JobOptions:
     """Show a progress bar if standard error is a terminal."""
 
     def __post_init__(self) -> None:
-        self.settings(JobSettings())
+        JobSettings().override(**self._given())
         if self.detach and self.workers is not None:
             raise UsageError("--detach needs a cluster that outlives this command, not --workers")
 
-    def settings(self, defaults: JobSettings) -> JobSettings:
-        """`defaults`, overlaid with the options that were given."""
-        return defaults.override(
-            redundancy=self.redundancy,
-            task_fail_probability=self.task_fail_probability,
-            node_fail_probability=self.node_fail_probability,
-            seed=self.seed,
-            heartbeat_interval=self.heartbeat_interval,
-        )
+    def chosen_settings(self) -> dict[str, Any]:
+        """The job settings that these options or this process's config name, unparsed."""
+        import dask.config
+
+        JobSettings.load()
+        config = dask.config.get("shuttle.jobs", None) or {}
+        return {name.replace("-", "_"): value for name, value in config.items()} | self._given()
+
+    def _given(self) -> dict[str, Any]:
+        settings = {field.name for field in fields(JobSettings)}
+        return {name: v for name, v in vars(self).items() if name in settings and v is not None}
 
     @property
     def needs_runner(self) -> bool:
         """Whether these options only make sense on a cluster, however small the input."""
-        asked = self.settings(JobSettings.load())
+        asked = JobSettings.load().override(**self._given())
         drills = asked.task_fail_probability or asked.node_fail_probability
         return bool(drills or asked.redundancy > 1 or self.workers or self.resume or self.detach)

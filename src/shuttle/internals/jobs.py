@@ -1,0 +1,66 @@
+"""Enters attempts into the scheduler's own state, from the scheduler's own loop.
+
+A `Client` would do, but it serializes each graph and holds it in a 10 ms batch, which costs a short
+job a tenth of its time.
+"""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dask.task_spec import DataNode, Task
+from distributed import Scheduler
+from distributed.core import Status
+from distributed.spans import SpanMetadata
+
+# Dask forgets this client's tasks as soon as they finish or fail.
+_OWNER = "fire-and-forget"
+
+
+def submit(
+    scheduler: Scheduler, key: str, worker: str, call: Callable[[Any], None], arg: Any
+) -> None:
+    """Run `call(arg)` as the Dask task `key` on `worker`, behind what is already waiting there."""
+    now = time.time()
+    scheduler._create_taskstate_from_graph(
+        start=now,
+        dsk={key: Task(key, call, DataNode(None, arg))},
+        keys={key},
+        ordered={key: 0},
+        client=_OWNER,
+        annotations_by_type={},
+        global_annotations={"workers": [worker]},
+        stimulus_id=f"shuttle-submit-{now}",
+        submitting_task=None,
+        span_metadata=SpanMetadata(collections=[]),
+    )
+    stream = scheduler.stream_comms.get(worker)
+    if stream is not None:
+        # Or the first attempts of a stage would wait out the stream's 5 ms batch.
+        stream.next_deadline = None
+        stream.waker.set()
+
+
+def release(scheduler: Scheduler, keys: Iterable[str]) -> None:
+    """Forget these tasks. One that has not started never will."""
+    known = [key for key in keys if key in scheduler.tasks]
+    if known:
+        scheduler.client_releases_keys(known, _OWNER)
+
+
+def task_error(scheduler: Scheduler, key: str) -> str:
+    """Why Dask gave up on a task."""
+    task = scheduler.tasks.get(key)
+    return task.exception_text if task and task.exception_text else "Dask could not run it"
+
+
+def is_accepting(scheduler: Scheduler, worker: str) -> bool:
+    """Whether `worker` starts tasks, or is about to: it is not paused, retiring or gone."""
+    state = scheduler.workers.get(worker)
+    return state is not None and state.status in (Status.init, Status.running)
+
+
+def is_busy(scheduler: Scheduler, worker: str) -> bool:
+    """Whether every thread of `worker` has a task, of whatever job or client."""
+    state = scheduler.workers.get(worker)
+    return state is None or len(state.processing) - len(state.long_running) >= state.nthreads

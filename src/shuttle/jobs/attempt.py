@@ -1,0 +1,76 @@
+"""An attempt while it runs on a worker's thread."""
+
+from __future__ import annotations
+
+import time
+from typing import Any
+
+from distributed import Worker
+
+from shuttle.errors import CancelledError, DataLostError, UsageError
+from shuttle.jobs.failures import DrillError
+from shuttle.jobs.messages import Assignment, Brief
+from shuttle.shuffle import Commit
+from shuttle.shuffle.access import open_reader, open_writer
+from shuttle.shuffle.reader import Reader
+from shuttle.shuffle.writer import Writer
+
+
+class RunningAttempt:
+    """The `Attempt` that a task is given."""
+
+    def __init__(self, worker: Worker, assignment: Assignment) -> None:
+        self.job = assignment.job
+        self.id = assignment.attempt
+        self.index = assignment.index
+        self.killed = False
+        self.bytes_done = 0
+        self._worker = worker
+        self._assignment = assignment
+        self._started = time.monotonic()
+        self._writer: Writer | None = None
+
+    @property
+    def seconds(self) -> float:
+        return time.monotonic() - self._started
+
+    @property
+    def writer(self) -> Writer:
+        if self._writer is None:
+            raise UsageError(f"stage {self._assignment.stage} writes no shuffle")
+        return self._writer
+
+    def reader(self, shuffle: str, partition: int) -> Reader:
+        if shuffle not in self._brief.shuffles:
+            raise DataLostError(f"shuffle {shuffle} is not there to read", shuffle)
+        return open_reader(self._worker, self._brief.shuffles[shuffle], partition, check=self.check)
+
+    def check(self) -> None:
+        if self.killed:
+            raise CancelledError(f"attempt {self.id} was killed")
+
+    def advance(self, nbytes: int) -> None:
+        self.bytes_done += nbytes
+        self.check()
+        self._drill(self.bytes_done / max(self._assignment.size, 1))
+
+    def run(self, brief: Brief) -> tuple[Any, Commit | None]:
+        """The task's value, and the claim to its blocks once they are durable."""
+        self._brief = brief
+        self.check()
+        if brief.writes:
+            shuffle = brief.shuffles[self._assignment.stage]
+            self._writer = open_writer(self._worker, shuffle, self.index, check=self.check)
+        try:
+            value = brief.task(self, self._assignment.item)
+            self._drill(1.0)
+            return value, self._writer.finish() if self._writer else None
+        except BaseException:
+            if self._writer:
+                self._writer.abort()
+            raise
+
+    def _drill(self, share_done: float) -> None:
+        fail_at = self._assignment.fail_at
+        if fail_at is not None and share_done >= fail_at:
+            raise DrillError("the drill failed it (--task-fail-probability)")

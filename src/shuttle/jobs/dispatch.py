@@ -1,0 +1,154 @@
+"""Connects one job's runner to Dask: it carries out instructions, and keeps the heartbeat."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from distributed import Scheduler
+
+from shuttle import rpc
+from shuttle.errors import ClusterError, ShuttleError
+from shuttle.internals import jobs as dask_tasks
+from shuttle.jobs.messages import JOB_WORKER, Assignment
+from shuttle.jobs.runner import Kill, Launch, Runner
+from shuttle.jobs.worker import run_attempt
+
+logger = logging.getLogger(__name__)
+
+# How long after Dask has seen an attempt return its own report may still arrive.
+_REPORT_GRACE = 10.0
+
+
+class Dispatcher:
+    """Lives on the scheduler's loop. Call `act` after telling the runner anything."""
+
+    def __init__(
+        self, job: str, scheduler: Scheduler, runner: Runner, assign: Callable[[Launch], Assignment]
+    ) -> None:
+        self.runner = runner
+        self._job = job
+        self._scheduler = scheduler
+        self._node = rpc.node(scheduler)
+        self._assign = assign
+        self._began = time.monotonic()
+        self._keys: dict[str, str] = {}  # the Dask key of each attempt
+        self._attempts: dict[str, str] = {}  # and the reverse
+        self._overdue: dict[str, tuple[float, str]] = {}
+        self._polls: dict[str, asyncio.Task[None]] = {}
+        self._changed = asyncio.Event()
+
+    @property
+    def now(self) -> float:
+        return time.monotonic() - self._began
+
+    def worker(self, address: str) -> rpc.Ref:
+        return self._node.ref(address, JOB_WORKER)
+
+    def act(self) -> None:
+        for instruction in self.runner.decide(self.now):
+            if isinstance(instruction, Kill):
+                self.worker(instruction.worker).send("kill", self._job, instruction.attempt)
+            else:
+                self._launch(instruction)
+        self.notify()
+
+    def notify(self) -> None:
+        """Have everyone in `until` look again."""
+        self._changed.set()
+        self._changed.clear()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> None:
+        """Wait for `condition`, or for the time to run out."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    await self._changed.wait()
+
+    def survey(self) -> None:
+        """Tell the runner which workers Dask has."""
+        for address, state in self._scheduler.workers.items():
+            accepting = dask_tasks.is_accepting(self._scheduler, address)
+            self.runner.worker_seen(address, state.nthreads, accepting)
+
+    def worker_left(self, address: str) -> None:
+        node = self.runner.nodes.get(address)
+        attempts = list(node.attempts) if node else []
+        self.runner.worker_left(address, self.now)
+        for attempt in attempts:
+            self.forget(attempt, release=True)
+        self.act()
+
+    def forget(self, attempt: str, release: bool) -> None:
+        """An attempt is over. Dask needs a `release` only if its task may never run."""
+        self._overdue.pop(attempt, None)
+        if key := self._keys.pop(attempt, None):
+            del self._attempts[key]
+            if release:
+                dask_tasks.release(self._scheduler, [key])
+
+    def task_ended(self, key: object, erred: bool) -> None:
+        """Dask says that a task, perhaps an attempt that has not reported yet, is over."""
+        if isinstance(key, str) and (attempt := self._attempts.get(key)):
+            if erred:
+                self._overdue[attempt] = self.now, dask_tasks.task_error(self._scheduler, key)
+            else:
+                self._overdue[attempt] = self.now + _REPORT_GRACE, "its report never arrived"
+
+    async def beat(self) -> None:
+        """Keep the heartbeat until cancelled."""
+        while True:
+            await asyncio.sleep(self.runner.settings.heartbeat_interval)
+            self.survey()
+            for attempt, (deadline, why) in list(self._overdue.items()):
+                if deadline <= self.now:
+                    self.runner.failed(attempt, ClusterError(why), 0.0, self.now)
+                    self.forget(attempt, release=True)
+            nodes = self.runner.nodes
+            busy = {address for address in nodes if dask_tasks.is_busy(self._scheduler, address)}
+            self.runner.heartbeat(self.now, busy)
+            for address in nodes.keys() - self._polls.keys():
+                self._polls[address] = asyncio.create_task(self._poll(address))
+            self.act()
+
+    async def undo(self, undo: Callable[[Any], None], values: Sequence[Any]) -> bool:
+        """Undo `values` on a worker, since only workers need see the output. False: none could."""
+        for node in list(self.runner.nodes.values()):
+            if node.silent:
+                continue
+            ask = asyncio.create_task(self.worker(node.address).ask("undo", undo, values))
+            ask.add_done_callback(lambda _: self.notify())
+            await self.until(lambda: ask.done() or node.silent)  # noqa: B023
+            if ask.cancel() or isinstance(ask.exception(), ClusterError):
+                continue
+            ask.result()
+            return True
+        return False
+
+    def close(self) -> None:
+        for poll in self._polls.values():
+            poll.cancel()
+        for attempt in list(self._keys):
+            self.forget(attempt, release=True)
+        for address in self.runner.nodes:
+            self.worker(address).send("forget", self._job)
+
+    def _launch(self, launch: Launch) -> None:
+        # Dask groups tasks by the words before the first digit.
+        key = f"shuttle-{launch.stage}-{launch.task}-{launch.attempt}"
+        self._keys[launch.attempt], self._attempts[key] = key, launch.attempt
+        logger.debug("Job %s: %s", self._job, launch)
+        dask_tasks.submit(self._scheduler, key, launch.worker, run_attempt, self._assign(launch))
+
+    async def _poll(self, address: str) -> None:
+        try:
+            running = await self.worker(address).ask("progress", self._job)
+            self.runner.heard(address, running, self.now)
+        except ShuttleError as error:
+            logger.debug("Job %s: no heartbeat from %s: %s", self._job, address, error)
+        finally:
+            del self._polls[address]

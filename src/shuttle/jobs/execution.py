@@ -1,0 +1,207 @@
+"""Runs stages one after another, so that a task's success, commit and record are one event."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from typing import Any
+
+from distributed import Scheduler
+
+from shuttle.errors import CancelledError, DataLostError, JobError, ShuttleError, UsageError
+from shuttle.jobs.dispatch import Dispatcher
+from shuttle.jobs.failures import DrillError
+from shuttle.jobs.journal import Journal
+from shuttle.jobs.messages import Assignment, Brief, Finished, Ready
+from shuttle.jobs.plan import Stage, StageResult
+from shuttle.jobs.resume import Replay, Undo
+from shuttle.jobs.runner import Launch, Runner
+from shuttle.jobs.shuffles import JobShuffles, writes_shuffle
+from shuttle.jobs.state import StageState
+
+logger = logging.getLogger(__name__)
+
+
+class Execution:
+    """Lives on the scheduler's loop."""
+
+    def __init__(
+        self,
+        job: str,
+        scheduler: Scheduler,
+        runner: Runner,
+        shuffles: JobShuffles,
+        journal: Journal,
+    ) -> None:
+        self.dispatcher = Dispatcher(job, scheduler, runner, self._assign)
+        self.replay = Replay()
+        self._job = job
+        self._runner = runner
+        self._shuffles = shuffles
+        self._journal = journal
+        self._stages: dict[str, Stage] = {}
+        self._values: dict[int, Any] = {}  # of the newest stage
+        self._released: set[str] = set()  # a repair may open one of these again
+        self._stream: StageState | None = None
+        self._recovering = asyncio.Lock()
+
+    async def run(self, stage: Stage) -> StageResult:
+        """Do what the journal does not have of `stage`."""
+        if stage.name in self._stages or stage.name in self._shuffles.open:
+            raise UsageError(f"the plan has two stages named {stage.name}")
+        runner, count = self._runner, len(stage.items)
+        self._stages[stage.name] = stage
+        if stage.undo:
+            self.replay.undos.setdefault(stage.name, Undo(stage.undo))
+        self._values = await self._restore(stage)
+        if len(self._values) < count:
+            # No work begins until all that it builds on is recorded, and known to be ours.
+            self._journal.stage_began(stage, writes_shuffle(stage))
+            await self._journal.flush()
+        sizes = [0] * count if stage.sizes is None else [int(size) for size in stage.sizes]
+        runner.add_stage(stage.name, stage.kind, sizes, self._values, stage.streamed)
+        state = runner.stages[stage.name]
+        self._stream = state if stage.streamed else None
+
+        def finished() -> bool:
+            return state.taken == count if stage.streamed else state.complete
+
+        self.dispatcher.survey()
+        self.dispatcher.act()
+        await self.dispatcher.until(lambda: finished() or runner.error)
+        if runner.error and not finished():
+            raise runner.error
+        shuffle = self._shuffles.open.get(stage.name)
+        totals = self._shuffles.master.totals(shuffle.id) if shuffle else None
+        self._release(stage)
+        return StageResult([self._values[index] for index in range(count)], totals)
+
+    def brief(self, name: str) -> Brief:
+        stage = self._stages[name]
+        if writes_shuffle(stage) and name not in self._shuffles.open:
+            raise CancelledError(f"stage {name} is over")
+        return Brief(stage.task, stage.undo, writes_shuffle(stage), dict(self._shuffles.open))
+
+    async def finished(self, finished: Finished) -> None:
+        runner, name, error = self._runner, finished.attempt, finished.error
+        if isinstance(error, DataLostError) and (attempt := runner.live(name)):
+            await self._recover(error, attempt.losses)
+        attempt = runner.attempts.get(name)
+        if attempt is None:
+            return
+        stage, live = self._stages[attempt.task.stage.name], attempt.live
+        if live and error is None:
+            error = self._commit(stage, attempt.task.index, finished)
+        if stage.undo and finished.error is None and (live or runner.error):
+            self.replay.undos[stage.name].values.append(finished.value)
+        if error is None:
+            runner.succeeded(name, finished.seconds, self.dispatcher.now)
+        else:
+            if live:
+                level = logging.DEBUG if isinstance(error, DrillError) else logging.INFO
+                what = f"attempt {name} at {attempt.task} on {attempt.node.address}"
+                logger.log(level, "Job %s: %s failed: %s", self._job, what, error)
+            runner.failed(name, error, finished.seconds, self.dispatcher.now)
+        self.dispatcher.forget(name, release=not live)
+        self.dispatcher.act()
+
+    # The client's side of a streamed stage.
+
+    def ready(self) -> Ready | None:
+        """The partitions that come next, if the first of them has committed."""
+        stream = self._stream
+        if stream is None or stream.taken not in stream.done or self._runner.error:
+            return None
+        end = stream.taken
+        while end in stream.done:
+            end += 1
+        return Ready(self._shuffles.open[stream.name], range(stream.taken, end))
+
+    def took(self, partition: int) -> None:
+        if self._stream and (shuffle := self._shuffles.open.get(self._stream.name)):
+            self._shuffles.master.release(shuffle.id, partition)
+            self._runner.taken(self._stream.name, partition + 1)
+            self.dispatcher.act()
+
+    def missed(self, partition: int, error: DataLostError) -> None:
+        """The client could not read a partition, so its task runs again."""
+        if self._stream:
+            self._runner.lost(self._stream.name, [partition], error)
+            self.dispatcher.act()
+
+    def _assign(self, launch: Launch) -> Assignment:
+        return Assignment(
+            job=self._job,
+            attempt=launch.attempt,
+            stage=launch.stage,
+            revision=self._shuffles.revision,
+            index=launch.task,
+            item=self._stages[launch.stage].items[launch.task],
+            size=self._runner.stages[launch.stage].sizes[launch.task],
+            fail_at=launch.fail_at,
+        )
+
+    async def _restore(self, stage: Stage) -> dict[int, Any]:
+        """Open the stage's shuffle, and give the values of the tasks that need not run."""
+        winners = self.replay.take(stage)
+        if writes_shuffle(stage):
+            shuffle, master = self._shuffles.open_for(stage), self._shuffles.master
+            for _, commit in winners.values():
+                if commit:
+                    master.restore(commit)
+            # A complete stage may never be read again, so its readers are left to find any loss.
+            if 0 < len(winners) < len(stage.items):
+                for lost in await master.audit(shuffle.id):
+                    winners.pop(lost, None)
+        return {index: value for index, (value, _) in winners.items()}
+
+    def _commit(self, stage: Stage, index: int, finished: Finished) -> ShuttleError | None:
+        if finished.commit:
+            try:
+                # Only a task's one winner gets here, so an earlier commit is one that was lost.
+                if not self._shuffles.master.commit(finished.commit, repair=True):
+                    return JobError(f"shuffle {finished.commit.shuffle} refused its commit")
+            except ShuttleError as error:
+                return error
+        if stage.name == next(reversed(self._stages)):
+            self._values[index] = finished.value
+        self._journal.task_won(stage.name, index, finished.value, finished.commit)
+        return None
+
+    def _release(self, stage: Stage) -> None:
+        # A repair that is still under way would have nobody to read it.
+        self._runner.abandon_repairs(self.dispatcher.now)
+        self._released.update(stage.releases, [stage.name] if stage.streamed else [])
+        self._shuffles.release(self._released)
+
+    async def _recover(self, error: DataLostError, losses_before: int) -> None:
+        """Have the tasks whose blocks are gone run again."""
+        async with self._recovering:
+            if self._runner.losses > losses_before:
+                return  # the attempt began before a repair, which may be the one that it needs
+            name = self._shuffles.name_of(error.shuffle)
+            try:
+                lost = await self._find_lost(name, error)
+            except ShuttleError as trouble:
+                logger.warning("Job %s: cannot audit shuffle %s: %s", self._job, name, trouble)
+                return
+            if lost and name in self._runner.stages:
+                logger.info(
+                    "Job %s: %d tasks of %s run again: %s", self._job, len(lost), name, error
+                )
+                self._runner.lost(name, lost, error)
+            elif lost:
+                self._runner.give_up(DataLostError(f"{error}; the client cannot send it again"))
+
+    async def _find_lost(self, name: str, error: DataLostError) -> set[int]:
+        if shuffle := self._shuffles.open.get(name):
+            return {*error.maps, *await self._shuffles.master.audit(shuffle.id)}
+        stage = self._stages.get(name)
+        if stage is None or not writes_shuffle(stage):
+            self._runner.give_up(error)
+            return set()
+        # It was released, and a task that is being repaired reads it.
+        await self._shuffles.released()
+        if not self._runner.error:
+            self._shuffles.open_for(stage)
+        return set(range(len(stage.items)))

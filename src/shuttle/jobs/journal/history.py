@@ -1,0 +1,91 @@
+"""Finding journals in a store, and reading them. Nothing here unpickles."""
+
+import os
+import stat
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from shuttle import storage
+from shuttle.jobs.identity import Identity
+from shuttle.jobs.journal import records
+from shuttle.storage import Location
+
+_PREFIX, _SUFFIX = "shuttle-", ".job"
+
+
+def journal_folder(store: Location, job: str) -> Location:
+    return store / f"{_PREFIX}{job}{_SUFFIX}"
+
+
+def find_journals(store: Location, prefix: str = "") -> dict[str, Location]:
+    """The folders of this user's jobs whose ids begin with `prefix`, by id."""
+    found = {}
+    for folder in storage.list_folders(store):
+        if folder.name.startswith(_PREFIX + prefix) and folder.name.endswith(_SUFFIX):
+            found[folder.name.removeprefix(_PREFIX).removesuffix(_SUFFIX)] = folder
+    return {job: folder for job, folder in found.items() if _is_private(folder)}
+
+
+def _is_private(folder: Location) -> bool:
+    """Whether no other user can have put pickles there. Only a disk can tell."""
+    if not folder.is_local:
+        return True
+    try:
+        found = os.lstat(folder.path)
+    except OSError:
+        return False
+    return (
+        stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022
+    )
+
+
+@dataclass
+class StageHistory:
+    tasks: int
+    writes: bool
+    undo: bytes | None
+    done: dict[int, tuple[bytes, bytes | None]] = field(default_factory=dict)
+    """The value and the commit of each task's winner."""
+
+
+@dataclass
+class History:
+    """What a journal says."""
+
+    job: str
+    identity: Identity
+    created: float
+    resumable: bool
+    settings: dict[str, Any]
+    plan: bytes
+    stages: dict[str, StageHistory] = field(default_factory=dict)
+
+    @classmethod
+    def read(cls, folder: Location) -> Self | None:
+        """The history of the job, or None if its first record never got to the store."""
+        history = None
+        for file in sorted(storage.list_files(folder), key=lambda file: file.location.name):
+            for record in records.decode(storage.read_file(file.location), file.location):
+                if record["type"] == "job":
+                    identity = Identity(record["command"], record["target"], record["facts"])
+                    rest = (record[name] for name in ("created", "resumable", "settings", "plan"))
+                    history = cls(record["id"], identity, *rest)
+                elif history:
+                    history._add(record)
+        return history
+
+    def distrust_outputs(self) -> None:
+        """Forget all work since an output was begun. A power cut may have taken unsynced bytes."""
+        begun = False
+        for stage in self.stages.values():
+            begun = begun or stage.undo is not None
+            if begun and not stage.writes:  # a shuffle's checksums speak for it
+                stage.done.clear()
+
+    def _add(self, record: records.Record) -> None:
+        if record["type"] == "stage":
+            stage = StageHistory(record["tasks"], record["writes"], record["undo"])
+            self.stages.setdefault(record["name"], stage)
+        elif record["type"] == "done" and record["stage"] in self.stages:
+            # A task is recorded twice only if what it wrote was lost, so the last one counts.
+            self.stages[record["stage"]].done[record["task"]] = record["value"], record["commit"]

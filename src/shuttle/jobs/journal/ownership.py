@@ -1,0 +1,112 @@
+"""Who may write a journal. Each master that takes it files a claim with a higher epoch."""
+
+import os
+import secrets
+import socket
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import psutil
+
+from shuttle import storage
+from shuttle.errors import JobError
+from shuttle.jobs.journal import records
+from shuttle.storage import FileInfo, Location
+
+RENEWAL = 10.0
+LEASE = 3 * RENEWAL
+
+
+class DeposedError(JobError):
+    """Another master has taken the job, so this one must leave all of it alone."""
+
+
+@dataclass(frozen=True)
+class Claim:
+    """This process's hold on a journal."""
+
+    folder: Location
+    epoch: int
+    name: str
+
+    @classmethod
+    def take(cls, folder: Location, new: bool) -> Self:
+        """Depose whoever has the journal. Of two claims to one epoch, the later name holds."""
+        earlier = [] if new else _claims(folder)
+        epoch = 1 + max((int(each.location.name.partition("-")[0]) for each in earlier), default=0)
+        claim = cls(folder, epoch, f"{epoch:06}-{secrets.token_hex(4)}")
+        claim._write(released=False)
+        return claim
+
+    def check(self) -> None:
+        """Raise `DeposedError` unless the claim still holds."""
+        names = [each.location.name for each in _claims(self.folder)]
+        if not names or names[-1] != self.name:
+            raise DeposedError(f"another master has taken or removed the journal {self.folder}")
+
+    def renew(self, released: bool = False) -> None:
+        self.check()
+        self._write(released)
+
+    def _write(self, released: bool) -> None:
+        process = psutil.Process()
+        record = {**_machine(), "pid": process.pid, "since": process.create_time()}
+        data = records.encode([record | {"released": released}])
+        storage.write_file(self.folder / "claims" / self.name, [data])
+
+
+@dataclass(frozen=True)
+class Owner:
+    """The last master to claim a journal, as others see it."""
+
+    alive: bool = False
+    host: str = ""
+    seen: float = 0.0
+    rebooted: bool = False
+    """It ran on this host, which has restarted since."""
+
+    @classmethod
+    def of(cls, folder: Location) -> Self:
+        if not (claims := _claims(folder)):
+            # Its master may be about to file the first.
+            made = storage.file_info(folder)
+            seen = made.mtime if made else 0.0
+            return cls(time.time() - seen < LEASE, seen=seen)
+        last, here = claims[-1], _machine()
+        leased = time.time() - last.mtime < LEASE
+        claim = next(records.decode(storage.read_file(last.location), last.location), None)
+        if claim is None:  # torn by a power cut
+            return cls(leased, seen=last.mtime, rebooted=True)
+        rebooted = claim["host"] == here["host"] and claim["boot"] != here["boot"]
+        if claim["released"]:
+            alive = False
+        elif here.items() <= claim.items():
+            alive = _is_running(claim["pid"], claim["since"])
+        else:
+            alive = leased
+        return cls(alive, claim["host"], last.mtime, rebooted)
+
+
+def _claims(folder: Location) -> list[FileInfo]:
+    return sorted(storage.list_files(folder / "claims"), key=lambda each: each.location.name)
+
+
+def _machine() -> dict[str, str]:
+    """Where a process id means the same process."""
+    boot = processes = ""
+    with suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        processes = os.readlink("/proc/self/ns/pid")
+    return {"host": socket.gethostname(), "boot": boot, "processes": processes}
+
+
+def _is_running(pid: int, since: float) -> bool:
+    try:
+        process = psutil.Process(pid)
+        # Start times shift a little as the clock is adjusted.
+        return bool(abs(process.create_time() - since) < 5 and process.status() != "zombie")
+    except psutil.NoSuchProcess:
+        return False

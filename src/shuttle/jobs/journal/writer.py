@@ -1,0 +1,150 @@
+"""Writing a journal from the event loop without blocking it."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from shuttle import __version__, storage
+from shuttle.errors import ShuttleError
+from shuttle.jobs.identity import Identity
+from shuttle.jobs.journal import records
+from shuttle.jobs.journal.keyring import Keyring
+from shuttle.jobs.journal.ownership import RENEWAL, Claim, DeposedError
+from shuttle.jobs.plan import Plan, Stage
+from shuttle.shuffle import Commit
+from shuttle.storage import Location
+
+logger = logging.getLogger(__name__)
+
+# A crash costs at most this much finished work. No stage waits for it: see `flush`.
+_BATCH_SECONDS = 0.2
+
+
+class Journal:
+    """Records gather in memory, and each batch becomes one file.
+
+    A store that fails does not fail the job. The records wait for the next batch, and `problem`
+    says why. Only a `DeposedError` is raised.
+    """
+
+    def __init__(self, folder: Location) -> None:
+        self.folder = folder
+        self.keyring = Keyring()
+        self.problem: ShuttleError | None = None
+        self._claim: Claim | None = None
+        self._waiting: list[Callable[[], records.Record]] = []  # pickling happens off the loop
+        self._files = 0
+        self._renewed = time.monotonic()
+        self._lock = asyncio.Lock()
+
+    @property
+    def epoch(self) -> int:
+        return self._claim.epoch if self._claim else 1
+
+    async def take_over(self) -> None:
+        """Become the writer of a journal that exists."""
+        self._claim = await asyncio.to_thread(Claim.take, self.folder, new=False)
+
+    def job_began(
+        self, job: str, identity: Identity, settings: Mapping[str, Any], plan: Plan, resumable: bool
+    ) -> None:
+        fields = {
+            "type": "job",
+            "id": job,
+            "shuttle": __version__,
+            "created": time.time(),
+            "command": identity.command,
+            "target": identity.target,
+            "facts": dict(identity.facts),
+            "resumable": resumable,
+            "settings": dict(settings),
+        }
+        self._waiting.append(
+            lambda: fields | {"plan": self.keyring.dumps(plan if resumable else None)}
+        )
+
+    def stage_began(self, stage: Stage, writes: bool) -> None:
+        fields = {"type": "stage", "name": stage.name, "tasks": len(stage.items), "writes": writes}
+        self._waiting.append(
+            lambda: fields | {"undo": stage.undo and self.keyring.dumps(stage.undo)}
+        )
+
+    def task_won(self, stage: str, task: int, value: object, commit: Commit | None) -> None:
+        self._waiting.append(
+            lambda: {
+                "type": "done",
+                "stage": stage,
+                "task": task,
+                "value": self.keyring.dumps(value),
+                "commit": commit and commit.encode(),
+            }
+        )
+
+    async def flush(self) -> None:
+        """Write what is waiting, and make sure that the journal is still this master's."""
+        await self._in_turn(self._write_batch)
+
+    async def keep_up(self) -> None:
+        """Write batches and renew the claim, until cancelled or deposed."""
+        while True:
+            await asyncio.sleep(RENEWAL if self.problem else _BATCH_SECONDS)
+            if self._waiting:
+                await self.flush()
+            if self._claim and time.monotonic() - self._renewed >= RENEWAL:
+                self._renewed = time.monotonic()
+                await self._in_turn(self._claim.renew)
+
+    async def check(self) -> None:
+        if self._claim:
+            await self._in_turn(self._claim.check)
+
+    async def release(self) -> None:
+        """Leave the journal, up to date, to whoever resumes the job."""
+        with contextlib.suppress(DeposedError):
+            await self.flush()
+            if claim := self._claim:
+                await self._in_turn(lambda: claim.renew(released=True))
+
+    async def remove(self) -> None:
+        await self._in_turn(lambda: storage.remove_tree(self.folder))
+
+    async def _in_turn(self, work: Callable[[], None]) -> None:
+        async def locked() -> DeposedError | None:
+            async with self._lock:
+                try:
+                    await asyncio.to_thread(work)
+                except DeposedError as error:
+                    return error
+                except ShuttleError as error:
+                    logger.info("Cannot use the journal %s: %s", self.folder, error)
+                    self.problem = error
+            return None
+
+        # A thread cannot be cancelled, so it keeps its turn even if its caller is.
+        if deposed := await asyncio.shield(locked()):
+            raise deposed
+
+    def _write_batch(self) -> None:
+        if self._claim is None:
+            storage.make_private_folder(self.folder)
+            self._claim = Claim.take(self.folder, new=True)
+        count = len(self._waiting)
+        file = self.folder / f"{self._claim.name}-{self._files:08}"
+        if count:
+            storage.write_file(file, [records.encode(make() for make in self._waiting[:count])])
+            del self._waiting[:count]
+            self._files += 1
+            self.problem = None
+        try:
+            # After the write: whoever claims the journal later than this will see the batch.
+            self._claim.check()
+        except DeposedError:
+            storage.remove_file(file)
+            if not storage.list_folders(self.folder):  # the write brought the folder back
+                storage.remove_tree(self.folder)
+            raise

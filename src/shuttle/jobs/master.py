@@ -1,0 +1,227 @@
+"""The job master: the endpoint on the scheduler that clients and workers talk to."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Coroutine
+from typing import Any
+
+from distributed import Scheduler
+
+from shuttle import rpc
+from shuttle.errors import CancelledError, DataLostError, UsageError
+from shuttle.jobs import leftovers
+from shuttle.jobs.job import Job, ShutdownError
+from shuttle.jobs.journal import History, Journal, Owner, find_journals, journal_folder
+from shuttle.jobs.messages import JOB_MASTER, Brief, Ending, Finished, Ready, Request, Status
+from shuttle.jobs.plan import Plan
+from shuttle.jobs.resume import find_unfinished
+from shuttle.jobs.shuffles import JobShuffles
+from shuttle.settings.jobs import JobSettings
+from shuttle.shuffle import Shuffle
+from shuttle.shuffle.master import ShuffleMaster
+from shuttle.shuffle.store import store_root
+from shuttle.storage import Location
+
+__all__ = ["JOB_MASTER", "JobMaster"]
+
+logger = logging.getLogger(__name__)
+
+_ENDINGS_KEPT = 100
+_SWEEP_INTERVAL = 600.0
+
+
+class JobMaster(rpc.Endpoint):
+    concurrent = True
+
+    def __init__(
+        self, scheduler: Scheduler, shuffles: ShuffleMaster, settings: JobSettings
+    ) -> None:
+        self._scheduler = scheduler
+        self._shuffles = shuffles
+        self._defaults = settings
+        self._jobs: dict[str, Job] = {}
+        self._endings: OrderedDict[str, Ending] = OrderedDict()
+        self._next_sweep: dict[str, float] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    # From a job's own client
+
+    async def open(self, request: Request) -> str:
+        """Make a job that waits for its plan, and give its id."""
+        store, unfinished = self._root(request.store), None
+        if request.resume:
+            unfinished = await asyncio.to_thread(find_unfinished, store, request.identity)
+        id = unfinished or request.identity.new_id()
+        job = self._open(id, dataclasses.replace(request, resume=bool(unfinished)), store)
+        if request.resume and not unfinished:
+            job.runner.notes[f"nothing to resume in {store}, so the job ran from its start"] = None
+        if request.client not in self._scheduler.clients:
+            self.client_left(request.client)
+        if not request.resume:
+            self._sweep(store)
+        return id
+
+    def open_feed(self, job: str, name: str) -> Shuffle:
+        """An aligned shuffle for the client to write."""
+        running = self._running(job)
+        if running.runner.error:
+            raise running.runner.error
+        return running.shuffles.begin(name, maps=0, partitions=0, aligned=True)
+
+    async def start(self, job: str, plan: Plan, detach: bool, streams: bool) -> None:
+        await self._running(job).start(plan, detach, streams)
+
+    async def ready(self, job: str) -> Ready | None:
+        """The next partitions to take, or None when the job has ended."""
+        if running := self._jobs.get(job):
+            await running.dispatcher.until(lambda: running.ending or running.execution.ready())
+            return None if running.ending else running.execution.ready()
+        return None
+
+    def took(self, job: str, partition: int) -> None:
+        if running := self._jobs.get(job):
+            running.execution.took(partition)
+
+    def missed(self, job: str, partition: int, error: DataLostError) -> None:
+        if running := self._jobs.get(job):
+            running.execution.missed(partition, error)
+
+    # From any client
+
+    def jobs(self) -> list[Status]:
+        """Jobs that ended lately, then those that are running."""
+        ended = [ending.status for ending in self._endings.values()]
+        return ended + [job.status() for job in self._jobs.values()]
+
+    def show(self, job: str) -> Ending:
+        """The status of a job, and its report so far."""
+        if ending := self._endings.get(job):
+            return ending
+        running = self._running(job)
+        return Ending(running.status(), running.report())
+
+    def status(self, job: str) -> Status:
+        return self._jobs[job].status() if job in self._jobs else self.show(job).status
+
+    async def wait(self, job: str) -> Ending:
+        if running := self._jobs.get(job):
+            await running.dispatcher.until(lambda: running.ending)
+        return self.show(job)
+
+    async def cancel(self, job: str) -> Ending:
+        """Stop a job, unless it has ended, and wait for its cleanup."""
+        if running := self._jobs.get(job):
+            running.stop(CancelledError(f"job {job} was cancelled"))
+        return await self.wait(job)
+
+    def service(self) -> Any:
+        """The state of the shuffle service."""
+        return self._shuffles.status()
+
+    async def clean(
+        self, store: str | None, idle: float, dry_run: bool
+    ) -> list[leftovers.Leftover]:
+        return await asyncio.to_thread(leftovers.clean, self._root(store), idle, dry_run)
+
+    async def adopt(self, store: str | None = None, depose: bool = False) -> list[str]:
+        """Go on, detached, with the resumable jobs in `store` whose master is dead.
+
+        With `depose`, also with those whose master is alive: from then on it can record nothing.
+        """
+        root, adopted = self._root(store), []
+        for id, folder in (await asyncio.to_thread(find_journals, root)).items():
+            owner = await asyncio.to_thread(Owner.of, folder)
+            history = await asyncio.to_thread(History.read, folder)
+            if id in self._jobs or (owner.alive and not depose):
+                continue
+            if history and history.resumable:
+                request = Request(history.identity, "", history.settings, store, resume=True)
+                job = self._open(id, request, root)
+                job.detached = True
+                await job.start(None, detach=False, streams=False)
+                adopted.append(id)
+        return adopted
+
+    # From workers
+
+    def worker_joined(self) -> None:
+        for job in self._jobs.values():
+            job.dispatcher.survey()
+            job.dispatcher.act()
+
+    def brief(self, job: str, stage: str) -> Brief:
+        return self._running(job).execution.brief(stage)
+
+    async def finished(self, finished: Finished) -> bool:
+        """Take an attempt's outcome. True: its job has failed, so it must undo its own value."""
+        if job := self._jobs.get(finished.job):
+            await job.execution.finished(finished)
+            return job.undone
+        ending = self._endings.get(finished.job)
+        return ending is not None and ending.status.state in ("failed", "cancelled")
+
+    # From the scheduler plugin
+
+    def worker_left(self, address: str) -> None:
+        for job in self._jobs.values():
+            job.dispatcher.worker_left(address)
+
+    def client_left(self, client: str) -> None:
+        for job in self._jobs.values():
+            if job.request.client == client and not job.detached:
+                job.stop(CancelledError(f"job {job.id} was cancelled, as its client went away"))
+
+    def transition(self, key: object, finish: str) -> None:
+        if finish in ("memory", "erred"):
+            for job in self._jobs.values():
+                job.dispatcher.task_ended(key, erred=finish == "erred")
+
+    async def close(self) -> None:
+        for job in self._jobs.values():
+            job.stop(ShutdownError(f"the scheduler closed while it ran job {job.id}"))
+        await asyncio.gather(*self._tasks)
+
+    def _root(self, store: str | None) -> Location:
+        settings = self._shuffles.settings
+        return store_root(store or settings.store, settings.store_options)
+
+    def _running(self, job: str) -> Job:
+        if job in self._jobs:
+            return self._jobs[job]
+        if job in self._endings:
+            raise self._endings[job].status.error or CancelledError(f"job {job} has ended")
+        raise UsageError(f"this cluster knows no job {job}; `shuttle jobs` lists them")
+
+    def _open(self, id: str, request: Request, store: Location) -> Job:
+        if id in self._jobs:
+            raise UsageError(f"cannot resume job {id}: it is still running")
+        settings = self._defaults.override(**request.settings)
+        shuffles = JobShuffles(id, self._shuffles, request.store)
+        journal = Journal(journal_folder(store, id))
+        self._endings.pop(id, None)
+        job = self._jobs[id] = Job(id, request, settings, self._scheduler, shuffles, journal)
+        self._spawn(self._see_through(job))
+        return job
+
+    async def _see_through(self, job: Job) -> None:
+        self._endings[job.id] = await job.live()
+        del self._jobs[job.id]
+        if len(self._endings) > _ENDINGS_KEPT:
+            self._endings.popitem(last=False)
+
+    def _sweep(self, store: Location) -> None:
+        now = time.monotonic()
+        if now >= self._next_sweep.get(str(store), now):
+            self._next_sweep[str(store)] = now + _SWEEP_INTERVAL
+            retention = self._shuffles.settings.retention
+            self._spawn(asyncio.to_thread(leftovers.sweep, store, retention))
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)

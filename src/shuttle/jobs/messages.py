@@ -1,0 +1,108 @@
+"""What the job master, its workers and its clients tell each other."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from shuttle.errors import ShuttleError
+from shuttle.jobs.identity import Identity
+from shuttle.jobs.plan import Attempt
+from shuttle.jobs.report import Report
+
+if TYPE_CHECKING:
+    from shuttle.shuffle import Commit, Shuffle
+
+JOB_MASTER = "job-master"
+JOB_WORKER = "job-worker"
+
+JobState = Literal["running", "succeeded", "failed", "cancelled", "abandoned"]
+
+
+@dataclass(frozen=True)
+class Request:
+    """A client asks for a job."""
+
+    identity: Identity
+    client: str
+    settings: Mapping[str, Any]
+    """Only those that the user chose. The master has the rest."""
+    store: str | None = None
+    resume: bool = False
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The argument of an attempt's Dask task."""
+
+    job: str
+    attempt: str
+    stage: str
+    revision: int
+    """Changes when the stage's `Brief` does."""
+    index: int
+    item: Any
+    size: int
+    fail_at: float | None
+
+
+@dataclass(frozen=True)
+class Brief:
+    """What all attempts of a stage share. Each worker fetches it once."""
+
+    task: Callable[[Attempt, Any], Any]
+    undo: Callable[[Any], None] | None
+    writes: bool
+    shuffles: Mapping[str, Shuffle]
+
+
+@dataclass(frozen=True)
+class Finished:
+    """How an attempt ended."""
+
+    job: str
+    attempt: str
+    seconds: float = 0.0
+    value: Any = None
+    commit: Commit | None = None
+    error: ShuttleError | None = None
+
+
+@dataclass(frozen=True)
+class Progress:
+    stage: str
+    kind: str
+    tasks_done: int
+    tasks: int
+    bytes_done: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Status:
+    """A job as it is now. One that is no longer running has also been cleaned up."""
+
+    job: str
+    command: str
+    target: str
+    state: JobState
+    detached: bool
+    seconds: float
+    progress: Progress | None = None
+    error: ShuttleError | None = None
+
+
+@dataclass(frozen=True)
+class Ready:
+    """Partitions of a streamed stage that the client can take."""
+
+    shuffle: Shuffle
+    partitions: range
+
+
+@dataclass(frozen=True)
+class Ending:
+    status: Status
+    report: Report
+    result: Any = None

@@ -1,0 +1,126 @@
+"""What the runner remembers about stages, tasks, attempts and workers."""
+
+from __future__ import annotations
+
+import statistics
+from collections import Counter, deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+# An attempt is a straggler once it has taken this many times as long as its peers.
+_SLOW = 2.0
+
+
+@dataclass(eq=False)
+class NodeState:
+    """A worker, as one job sees it."""
+
+    address: str
+    threads: int
+    attempts: dict[str, AttemptState] = field(default_factory=dict)
+    """In launch order. A killed attempt holds its slot until the worker says that it stopped."""
+    accepting: bool = True
+    """False while Dask pauses or retires it."""
+    drilled: bool = False
+    missed_heartbeats: int = 0
+    silent: bool = False
+
+    @property
+    def available(self) -> bool:
+        return self.accepting and not self.silent and not self.drilled
+
+    @property
+    def load(self) -> float:
+        return len(self.attempts) / self.threads
+
+
+@dataclass(eq=False)
+class TaskState:
+    """A task that has been launched and has not committed."""
+
+    stage: StageState
+    index: int
+    live: list[AttemptState] = field(default_factory=list)
+    launched: int = 0
+    failed_on: Counter[str] = field(default_factory=Counter)
+    errors: int = 0
+    """Failures that no drill caused."""
+    not_before: float = 0.0
+
+    def __str__(self) -> str:
+        return f"task {self.index} of stage {self.stage.name}"
+
+    @property
+    def size(self) -> int:
+        return self.stage.sizes[self.index]
+
+    @property
+    def covered(self) -> bool:
+        """Whether some attempt can be expected to finish it."""
+        return any(attempt.promising for attempt in self.live)
+
+
+@dataclass(eq=False)
+class AttemptState:
+    id: str
+    task: TaskState
+    node: NodeState
+    launched: float
+    losses: int
+    """How many times the job had lost data by then."""
+    cold: bool
+    """Its worker had finished nothing of this stage, so it may have to import and compile."""
+    started: float | None = None
+    bytes_done: int = 0
+    live: bool = True
+
+    @property
+    def promising(self) -> bool:
+        node = self.node
+        return node.available or (self.started is not None and not node.silent)
+
+    def age(self, now: float) -> float:
+        return now - (self.launched if self.started is None else self.started)
+
+
+@dataclass(eq=False)
+class StageState:
+    name: str
+    kind: str
+    sizes: Sequence[int]
+    done: set[int]
+    pending: list[int]
+    """A heap of the tasks that need an attempt. `queued` says which entries still count."""
+    queued: set[int]
+    resumed: int
+    bytes_done: int
+    taken: int | None = None
+    """In a streamed stage, how many partitions the client has taken."""
+    tasks: dict[int, TaskState] = field(default_factory=dict)
+    times_lost: Counter[int] = field(default_factory=Counter)
+    warm: set[str] = field(default_factory=set)
+    slowest_cold: float = 0.0
+    seconds_per_byte: deque[float] = field(default_factory=lambda: deque(maxlen=64))
+
+    @property
+    def complete(self) -> bool:
+        return len(self.done) == len(self.sizes)
+
+    def time(self, attempt: AttemptState, seconds: float) -> None:
+        """Learn from a successful attempt how long the others should take."""
+        self.warm.add(attempt.node.address)
+        self.seconds_per_byte.append(seconds / max(attempt.task.size, 1))
+        if attempt.cold:
+            self.slowest_cold = max(self.slowest_cold, seconds)
+
+    def is_straggler(self, attempt: AttemptState, now: float, least: float) -> bool:
+        """Whether a fresh attempt would probably finish before this one."""
+        age, size = attempt.age(now), max(attempt.task.size, 1)
+        if age < least or not self.seconds_per_byte:
+            return False
+        usual = statistics.median(self.seconds_per_byte) * size
+        if age < _SLOW * max(usual, self.slowest_cold if attempt.cold else 0.0):
+            return False
+        # Nearly done is no excuse for ever: it may hang on its last byte.
+        left = age * (size - attempt.bytes_done) / max(attempt.bytes_done, 1)
+        return left > usual or age > _SLOW * max(least, _SLOW * usual)

@@ -1,0 +1,128 @@
+"""The job runner's side of each worker: it runs attempts, stops them and says how far they are."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from distributed import Worker, get_worker
+
+from shuttle import rpc
+from shuttle.errors import CancelledError, JobError, ShuttleError
+from shuttle.jobs.attempt import RunningAttempt
+from shuttle.jobs.messages import JOB_MASTER, JOB_WORKER, Assignment, Brief, Finished
+
+__all__ = ["JOB_WORKER", "JobWorker", "run_attempt"]
+
+logger = logging.getLogger(__name__)
+
+# A kill can overtake its Dask task, but not by many others.
+_KILLS_REMEMBERED = 1024
+
+
+def run_attempt(assignment: Assignment) -> None:
+    """The Dask task. Its outcome goes straight to the master, not through Dask's batches."""
+    get_worker().extensions[JOB_WORKER]._run(assignment)
+
+
+def undo_all(undo: Callable[[Any], None], values: Sequence[Any]) -> None:
+    for value in values:
+        undo(value)
+
+
+class JobWorker(rpc.Endpoint):
+    concurrent = True
+
+    def __init__(self, worker: Worker) -> None:
+        self._worker = worker
+        self._master = rpc.node(worker).ref(rpc.SCHEDULER, JOB_MASTER)
+        self._lock = threading.Lock()
+        self._running: dict[str, RunningAttempt] = {}
+        self._killed_early: deque[str] = deque(maxlen=_KILLS_REMEMBERED)
+        self._briefs: dict[str, tuple[tuple[str, int], Future[Brief]]] = {}  # the latest, by job
+        worker.extensions[JOB_WORKER] = self
+
+    def on_start(self) -> None:
+        self._master.send("worker_joined")
+
+    def on_stop(self) -> None:
+        with self._lock:
+            for attempt in self._running.values():
+                attempt.killed = True
+
+    def progress(self, job: str) -> dict[str, tuple[float, int]]:
+        """The seconds and bytes of each running attempt of `job`."""
+        with self._lock:
+            running = [attempt for attempt in self._running.values() if attempt.job == job]
+        return {attempt.id: (attempt.seconds, attempt.bytes_done) for attempt in running}
+
+    def kill(self, job: str, attempt: str) -> None:
+        """Stop an attempt at its next check, or keep it from starting."""
+        with self._lock:
+            if attempt in self._running:
+                self._running[attempt].killed = True
+                return
+            self._killed_early.append(attempt)
+        self._master.send("finished", Finished(job, attempt, error=CancelledError("killed")))
+
+    def forget(self, job: str) -> None:
+        with self._lock:
+            self._briefs.pop(job, None)
+
+    async def undo(self, undo: Callable[[Any], None], values: Sequence[Any]) -> None:
+        """Not a Dask task, so that it need not wait for a thread."""
+        await asyncio.to_thread(undo_all, undo, values)
+
+    def _run(self, assignment: Assignment) -> None:
+        attempt = RunningAttempt(self._worker, assignment)
+        with self._lock:
+            if attempt.id in self._killed_early:
+                return
+            self._running[attempt.id] = attempt
+        try:
+            self._run_and_report(attempt, assignment)
+        finally:
+            with self._lock:
+                del self._running[attempt.id]
+
+    def _run_and_report(self, attempt: RunningAttempt, assignment: Assignment) -> None:
+        try:
+            brief = self._brief(assignment)
+            value, commit = attempt.run(brief)
+        except Exception as error:
+            failure = _explain(error, assignment)
+            self._master.send(
+                "finished", Finished(attempt.job, attempt.id, attempt.seconds, error=failure)
+            )
+            return
+        finished = Finished(attempt.job, attempt.id, attempt.seconds, value, commit)
+        if brief.undo is None:
+            self._master.send("finished", finished)
+        elif self._master.ask_sync("finished", finished):
+            brief.undo(value)  # too late for the job's own cleanup
+
+    def _brief(self, assignment: Assignment) -> Brief:
+        job, wanted = assignment.job, (assignment.stage, assignment.revision)
+        with self._lock:
+            have, brief = self._briefs.get(job, (None, None))
+            if brief is None or have != wanted:
+                brief = self._master.ask_future("brief", job, assignment.stage)
+                self._briefs[job] = wanted, brief
+        try:
+            return brief.result()
+        except Exception:
+            self.forget(job)
+            raise
+
+
+def _explain(error: Exception, assignment: Assignment) -> ShuttleError:
+    """An error that is sure to travel. A bug's traceback stays in the worker's log."""
+    if isinstance(error, ShuttleError):
+        return error.with_traceback(None)
+    logger.error("Job %s: attempt %s raised", assignment.job, assignment.attempt, exc_info=error)
+    return JobError(f"{type(error).__name__}: {error}")

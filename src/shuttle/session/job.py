@@ -1,0 +1,157 @@
+"""A client's hold on one job. The job itself runs in the scheduler."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, nullcontext
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shuttle import rpc
+from shuttle.errors import ClusterError, DataLostError, ShuttleError, UsageError
+from shuttle.jobs import Identity, Plan, Report
+from shuttle.jobs.messages import JOB_MASTER, Ending, Request
+from shuttle.session.options import JobOptions
+from shuttle.session.progress import progress_bar
+from shuttle.shuffle.access import open_reader, open_writer
+from shuttle.storage import Buffer
+
+if TYPE_CHECKING:
+    from distributed import Client
+
+    from shuttle.session.cluster import Cluster
+
+logger = logging.getLogger(__name__)
+
+Block = NDArray[np.uint8]
+
+# Only a scheduler that hangs takes this long to clean up, and then it does so without the client.
+_CANCEL_SECONDS = 120.0
+
+
+def job_master(client: Client) -> rpc.Ref:
+    return rpc.node(client).ref(rpc.SCHEDULER, JOB_MASTER)
+
+
+@contextmanager
+def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Iterator[Job]:
+    """A job on `cluster`. However the block is left, the job is over and cleaned up, or detached."""
+    if options.detach and cluster.kind != "existing":
+        raise UsageError("--detach needs a cluster that outlives this command; give --scheduler")
+    client = cluster.client
+    request = Request(identity, client.id, options.chosen_settings(), cluster.store, options.resume)
+    master = job_master(client)
+    opening = master.ask_future("open", request)
+    job = None
+    try:
+        job = Job(client, opening.result(), options)
+        yield job
+    finally:
+        if job is None or not job.settled:
+            try:
+                id = opening.result(_CANCEL_SECONDS)
+                master.ask_sync("cancel", id, timeout=_CANCEL_SECONDS)
+            except (ShuttleError, TimeoutError) as error:
+                logger.debug("Could not cancel the job: %s", error)
+
+
+class Job:
+    def __init__(self, client: Client, id: str, options: JobOptions) -> None:
+        self.id = id
+        self.settled = False
+        """The job has ended or was detached, so it is not this client's to cancel."""
+        self._client = client
+        self._master = job_master(client)
+        self._options = options
+
+    def feed(self, name: str, chunks: Iterable[Buffer]) -> int:
+        """Write chunk i as partition i of the shuffle `name`, and give their number.
+
+        Each chunk is given away, and must never change. One is in flight at a time.
+        """
+        self._require_client("input")
+        shuffle = self._ask("open_feed", name)
+        count = 0
+        for chunk in chunks:
+            writer = open_writer(self._client, shuffle, count)
+            try:
+                writer.write(count, chunk, size=memoryview(chunk).nbytes)
+                writer.commit()
+            except BaseException:
+                writer.abort()
+                raise
+            count += 1
+        return count
+
+    def run(
+        self, plan: Plan, take: Callable[[Iterator[Block]], object] | None = None
+    ) -> tuple[Any, Report]:
+        """The result of `plan` and its report; if detached, None and a report with only the id.
+
+        `take` is called once, with the blocks of the streamed stages in order. Each is valid until
+        the next is taken. If the job fails, the iterator raises.
+        """
+        options = self._options
+        if take:
+            self._require_client("output")
+        self._ask("start", plan, options.detach, take is not None)
+        if options.detach:
+            self.settled = True
+            return None, Report(job=self.id, detached=True)
+        # A bar would garble output that goes to the same terminal.
+        shown = options.progress and not (take and sys.stdout and sys.stdout.isatty())
+        with progress_bar(self._master, self.id) if shown else nullcontext():
+            if take:
+                blocks = self._blocks()
+                take(blocks)
+                for _ in blocks:  # the job cannot end until all are taken
+                    pass
+            ending = self._wait()
+        return ending.result, ending.report
+
+    def _wait(self) -> Ending:
+        ending: Ending = self._ask("wait")
+        self.settled = True
+        if ending.status.error:
+            raise ending.status.error
+        return ending
+
+    def _blocks(self) -> Iterator[Block]:
+        given = 0  # of the partition in hand, which may have to be made and read again
+        while ready := self._ask("ready"):
+            for partition in ready.partitions:
+                try:
+                    reader = open_reader(self._client, ready.shuffle, partition)
+                    for block in itertools.islice(reader.blocks(), given, None):
+                        given += 1
+                        yield block
+                except DataLostError as error:
+                    self._ask("missed", partition, error)
+                    break
+                except ClusterError:
+                    # If the job ended under the reader, its reason is the better one.
+                    if self._ask("ready") is None:
+                        self._wait()
+                    raise
+                given = 0
+                self._master.send("took", self.id, partition)
+        self._wait()
+
+    def _ask(self, method: str, *args: object) -> Any:
+        try:
+            return self._master.ask_sync(method, self.id, *args)
+        except rpc.PeerLostError as error:
+            raise ClusterError(f"lost the scheduler during job {self.id}: {error}") from None
+
+    def _require_client(self, what: str) -> None:
+        for name, asked in (("detach", self._options.detach), ("resume", self._options.resume)):
+            if asked:
+                raise UsageError(
+                    f"--{name} cannot work when the {what} passes through this process; "
+                    "name a file that the workers can reach"
+                )
