@@ -6,6 +6,7 @@ Everything here is synchronous, safe in threads and picklable.
 from shuttle.storage.errors import AccessError, NotFoundError
 from shuttle.storage.files import (
     check_writable,
+    copy_file,
     file_info,
     free_space,
     limits,
@@ -40,6 +41,7 @@ __all__ = [
     "Source",
     "Staged",
     "check_writable",
+    "copy_file",
     "file_info",
     "find_sources",
     "free_space",

@@ -37,6 +37,11 @@ def put_file(
     location.store.write(location, buffers, False, block_size)
 
 
+def copy_file(source: Source, location: Location, *, block_size: int | None = None) -> None:
+    """Like `put_file`, with the bytes of `source`. They stay inside the store where it can copy."""
+    location.store.copy(source, location, block_size)
+
+
 def check_writable(location: Location, *, block_size: int | None = None) -> None:
     """Fail now if `location` could not be published later."""
     location.store.check_writable(location, block_size)

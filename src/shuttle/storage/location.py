@@ -15,19 +15,24 @@ from shuttle.errors import InputError, UsageError
 if TYPE_CHECKING:
     from shuttle.storage.store import Store
 
-# Scheme: (module, class). A module is imported when its store is first used.
+_AWS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_ENDPOINT_URL", "AWS_PROFILE")
+_HADOOP = ("HADOOP_CONF_DIR", "HADOOP_USER_NAME")
+
+# Scheme: its module, imported at first use; its class; variables that call for a new connection.
 _STORES = {
-    "file": ("local.store", "LocalStore"),
-    "s3": ("s3.store", "S3Store"),
-    "hdfs": ("hdfs.native", "NativeStore"),
-    "webhdfs": ("hdfs.web", "WebStore"),
-    "swebhdfs": ("hdfs.web", "WebStore"),
+    "file": ("local.store", "LocalStore", ()),
+    "s3": ("s3.store", "S3Store", _AWS),
+    "hdfs": ("hdfs.native", "NativeStore", _HADOOP),
+    "webhdfs": ("hdfs.web", "WebStore", _HADOOP),
+    "swebhdfs": ("hdfs.web", "WebStore", _HADOOP),
 }
-_OTHER_STORES = ("plain", "PlainStore")
+_OTHER_STORES = ("plain", "PlainStore", ())
 _ALIASES = {"s3a": "s3"}
 
 # `?`, `#` and `%` are letters like any other in a file's name, so this is not `urlsplit`.
-_URL = re.compile(r"([a-z][a-z0-9+.-]*)://(?:([^/]*)@)?([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
+# A login ends at the first slash, except after an AWS key, whose secret may have slashes.
+_LOGIN = r"(?:(\w{16,}:[\w/+=]{40}|[^/]*)@)?"
+_URL = re.compile(rf"([a-z][a-z0-9+.-]*)://{_LOGIN}([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 
 
 @dataclass(frozen=True, repr=False)
@@ -37,7 +42,7 @@ class Location:
     scheme: str
     host: str  # a bucket, a name node, or "" on disk
     path: str  # starts with a slash, and only the root ends with one
-    login: str = field(default="", compare=False)  # "user:password" in a URL
+    # Every secret is here: the `storage_options`, and the "login" and "query" that a URL had.
     options: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     @classmethod
@@ -57,7 +62,9 @@ class Location:
         scheme = _ALIASES.get(scheme.lower(), scheme.lower())
         if scheme == "file":
             return cls("file", "", _absolute(text.partition("://")[2].removeprefix("localhost")))
-        return cls(scheme, host, path.rstrip("/") or "/", login, dict(options or {}))
+        path, _, query = path.partition("?") if scheme in ("http", "https") else (path, "", "")
+        in_url = {name: value for name, value in (("login", login), ("query", query)) if value}
+        return cls(scheme, host, path.rstrip("/") or "/", {**(options or {}), **in_url})
 
     @property
     def is_local(self) -> bool:
@@ -74,11 +81,14 @@ class Location:
     @property
     def store(self) -> Store:
         """This process's connection to the store."""
-        return _connect(self.with_path("/"))
+        module, name, variables = _STORES.get(self.scheme, _OTHER_STORES)
+        # A forked process must not share sockets with its parent.
+        circumstances = (os.getpid(), *map(os.environ.get, variables))
+        return _connect(self.with_path("/"), module, name, circumstances)
 
     def with_path(self, path: str) -> Location:
         """Another absolute path in the same store."""
-        return Location(self.scheme, self.host, path, self.login, self.options)
+        return Location(self.scheme, self.host, path, self.options)
 
     def __truediv__(self, name: str) -> Location:
         """A location inside this folder. A name that would lead out of it is an error."""
@@ -89,9 +99,7 @@ class Location:
     def __str__(self) -> str:
         if self.is_local:
             return self.path
-        # The query of a web address is often a signature.
-        path = self.path.partition("?")[0] if self.scheme in ("http", "https") else self.path
-        return f"{self.scheme}://{self.host}{path}"
+        return f"{self.scheme}://{self.host}{'' if self.path == '/' else self.path}"
 
     def __repr__(self) -> str:
         return f"Location({str(self)!r})"
@@ -103,13 +111,7 @@ def _absolute(path: str) -> str:
     return "/" + "/".join(name for name in whole.split("/") if name not in ("", "."))
 
 
-def _connect(root: Location) -> Store:
-    return _store(root, root.login, os.getpid())
-
-
 @functools.lru_cache(maxsize=64)
-def _store(root: Location, login: str, process: int) -> Store:
-    """One store for each login, and a forked process shares no sockets with its parent."""
-    module, name = _STORES.get(root.scheme, _OTHER_STORES)
+def _connect(root: Location, module: str, name: str, circumstances: tuple[object, ...]) -> Store:
     store: Store = getattr(importlib.import_module(f"shuttle.storage.{module}"), name)(root)
     return store

@@ -1,15 +1,14 @@
 """One version of one input file."""
 
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from shuttle.sizes import MIB
 from shuttle.storage.errors import NotFoundError, changed, too_short
 from shuttle.storage.location import Location
-from shuttle.storage.store import Buffer, as_bytes
+from shuttle.storage.store import Buffer, as_bytes, in_parallel
 
-_REQUESTS_AT_ONCE = 16
+_STEP = 16 * MIB
 
 
 @dataclass(frozen=True)
@@ -49,18 +48,20 @@ class Source:
 
         if self.location.is_local:
             return [read(span) for span in ranges]
-        with ThreadPoolExecutor(_REQUESTS_AT_ONCE) as pool:
-            return list(pool.map(read, ranges))
+        return in_parallel(read, ranges)
 
-    def stream(self, offset: int, length: int, step: int = 16 * MIB) -> Iterator[memoryview]:
-        """A range, `step` bytes at a time. Each view is valid until the next is taken."""
-        buffer = memoryview(bytearray(min(step, length)))
-        for start in range(offset, offset + length, step):
+    def buffers(self, offset: int, length: int) -> Iterable[memoryview]:
+        """A range, ready for `write_part`. Each view is valid until the next is taken."""
+        views = self._read_in_steps(offset, length)
+        # A list tells the writer that the bytes stay where they are, which spares it a copy.
+        return list(views) if length <= _STEP else views
+
+    def _read_in_steps(self, offset: int, length: int) -> Iterator[memoryview]:
+        buffer = memoryview(bytearray(min(_STEP, length)))
+        for start in range(offset, offset + length, _STEP):
             view = buffer[: offset + length - start]
             self.read_into(start, view)
             yield view
 
     def check_unchanged(self) -> None:
-        found = self.location.store.info(self.location)
-        if found is None or found.version != self.version:
-            raise changed(self.location)
+        self.location.store.check_version(self.location, self.version)

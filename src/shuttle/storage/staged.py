@@ -31,7 +31,7 @@ class Staged(ABC):
 
     @abstractmethod
     def write_part(self, index: int, attempt: str, buffers: Iterable[Buffer]) -> Receipt:
-        """Write one part. A buffer is used only until the next is taken.
+        """Write one part. A buffer is used only until the next is taken, unless they are a list.
 
         Attempts may overlap. One that comes after `publish` or `abort` is a `StoreError`.
         """
@@ -40,7 +40,7 @@ class Staged(ABC):
         self, index: int, attempt: str, source: Source, offset: int, length: int
     ) -> Receipt:
         """Write one part from a range of `source`, inside the store where it can do that."""
-        return self.write_part(index, attempt, source.stream(offset, length))
+        return self.write_part(index, attempt, source.buffers(offset, length))
 
     def publish(self, receipts: Iterable[Receipt], durable: bool = False) -> None:
         """Make the output appear, given one receipt a part. Atomic, and safe to repeat.

@@ -6,21 +6,25 @@ import hashlib
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from shuttle.errors import UsageError
 from shuttle.sizes import MIB, format_size
-from shuttle.storage.errors import AccessError
+from shuttle.storage.errors import AccessError, changed
 from shuttle.storage.location import Location
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
+    from shuttle.storage.source import Source
     from shuttle.storage.staged import Staged
 
 Buffer: TypeAlias = "bytes | bytearray | memoryview | NDArray[Any]"
+T = TypeVar("T")
+R = TypeVar("R")
 
 _SCRATCH = re.compile(r"\.shuttle-[0-9a-f]{24}")
 _UNLIMITED = 1 << 62
@@ -30,6 +34,12 @@ def as_bytes(buffer: Buffer) -> memoryview:
     """A flat view of a contiguous buffer, with no copy."""
     view = memoryview(buffer)  # type: ignore[arg-type]
     return view.cast("B") if view.nbytes else memoryview(bytearray())
+
+
+def in_parallel(request: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
+    """`request` for each item, with their waits for a remote store overlapping."""
+    with ThreadPoolExecutor(threads) as pool:
+        return list(pool.map(request, items))
 
 
 def scratch_beside(target: Location, token: str | None = None) -> Location:
@@ -59,15 +69,16 @@ class Limits:
     min_part: int = 1
     max_part: int = _UNLIMITED
     max_parts: int = _UNLIMITED
+    usual_part: int = 16 * MIB
 
-    def part_size(self, total: int, given: int | None = None, preferred: int = 16 * MIB) -> int:
+    def part_size(self, total: int, given: int | None = None, preferred: int = 0) -> int:
         """The size of parts for `total` bytes: `given` if it can work, else near `preferred`."""
         least = max(self.min_part, -(-total // self.max_parts))
         if least > self.max_part:
             most = format_size(self.max_part * self.max_parts)
             raise UsageError(f"a file in this store holds at most {most}, not {format_size(total)}")
         if given is None:
-            return min(max(preferred, -(-least // MIB) * MIB), self.max_part)
+            return min(max(preferred or self.usual_part, -(-least // MIB) * MIB), self.max_part)
         if not least <= given <= self.max_part:
             bound = f"at least {format_size(least)}"
             if given > least:
@@ -113,6 +124,10 @@ class Store(ABC):
     ) -> None:
         """Make or replace `file` atomically, and any folders above it."""
 
+    def copy(self, source: Source, file: Location, block_size: int | None) -> None:
+        """Like `write`, with the bytes of `source`."""
+        self.write(file, source.buffers(0, source.size), False, block_size)
+
     @abstractmethod
     def stage(
         self,
@@ -153,6 +168,12 @@ class Store(ABC):
         """Raise what writing `target` would raise, and leave nothing behind."""
         self.stage(target, os.urandom(8).hex(), 1, None, block_size).abort()
 
-    def refuse_folder(self, target: Location) -> None:
+    def refuse_folder(self, target: Location) -> FileInfo | None:
+        """The file that writing `target` would replace, if any."""
         if (found := self.info(target)) and found.is_folder:
             raise AccessError(f"cannot write {target}: it is a folder")
+        return found
+
+    def check_version(self, file: Location, version: str) -> None:
+        if (found := self.info(file)) is None or found.version != version:
+            raise changed(file)

@@ -1,9 +1,10 @@
 """Careful uses of the operating system's file calls."""
 
 import errno
+import itertools
 import os
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from shuttle.sizes import MIB
@@ -12,6 +13,7 @@ from shuttle.storage.location import Location
 from shuttle.storage.store import Buffer, as_bytes
 
 NEW_FILE = os.O_WRONLY | os.O_CREAT | os.O_NOFOLLOW
+_IOV_MAX = os.sysconf("SC_IOV_MAX")
 _NO_KERNEL_COPY = {errno.EXDEV, errno.ENOSYS, errno.EINVAL, errno.EOPNOTSUPP, errno.EPERM}
 
 
@@ -26,10 +28,16 @@ def opened(path: str, flags: int, mode: int = 0o666) -> Iterator[int]:
 
 def write_at(descriptor: int, offset: int, buffers: Iterable[Buffer]) -> int:
     """Write all of `buffers`, and return the offset after them."""
-    for view in map(as_bytes, buffers):
-        while view:
-            written = os.pwrite(descriptor, view, offset)
-            view, offset = view[written:], offset + written
+    views = filter(None, map(as_bytes, buffers))
+    at_once = _IOV_MAX if isinstance(buffers, Sequence) else 1
+    while batch := list(itertools.islice(views, at_once)):
+        written = os.pwritev(descriptor, batch, offset)
+        for view in batch:
+            done = min(written, len(view))
+            written -= done
+            while done < len(view):
+                done += os.pwrite(descriptor, view[done:], offset + done)
+            offset += done
     return offset
 
 

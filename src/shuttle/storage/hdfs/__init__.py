@@ -1,0 +1,1 @@
+"""HDFS, by its own protocol and by WebHDFS."""

@@ -1,0 +1,161 @@
+"""Stores that cannot write at an offset: each part is a file, joined and renamed to publish."""
+
+import itertools
+import os
+from abc import abstractmethod
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import cast
+
+from shuttle.errors import InputError, ShuttleError, StoreError
+from shuttle.storage.location import Location
+from shuttle.storage.source import Source
+from shuttle.storage.staged import Receipt, Staged
+from shuttle.storage.store import Buffer, FileInfo, Store, as_bytes, scratch_beside
+
+_OPEN = "open"  # an empty file, there for as long as parts are welcome
+
+
+class RenamingStore(Store):
+    @abstractmethod
+    def create(
+        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+    ) -> None:
+        """Write `file` in place, in a folder that exists."""
+
+    @abstractmethod
+    def rename(self, old: Location, new: Location) -> None:
+        """Move a file, over any that is there."""
+
+    def concat(self, first: Location, others: Sequence[Location]) -> None:
+        """Move the bytes of `others` to the end of `first`, as far as the store can."""
+
+    def create_checked(
+        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+    ) -> FileInfo:
+        """Like `create`, and make sure that all of it arrived."""
+        sizes = []
+
+        def counted(buffer: Buffer) -> memoryview:
+            sizes.append(len(view := as_bytes(buffer)))
+            return view
+
+        views = map(counted, buffers)
+        self.create(
+            file, list(views) if isinstance(buffers, Sequence) else views, private, block_size
+        )
+        found = self.info(file)
+        if found is None or found.size != sum(sizes):
+            raise StoreError(f"cannot write {file}: the store did not keep all of its bytes")
+        return found
+
+    def write(
+        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+    ) -> None:
+        self.refuse_folder(file)
+        self.make_folder(file.parent, False)
+        draft = scratch_beside(file)
+        try:
+            self.create_checked(draft, buffers, private, block_size)
+            self.rename(draft, file)
+        except BaseException:
+            with suppress(ShuttleError):
+                self.remove(draft)
+            raise
+
+    def stage(
+        self,
+        target: Location,
+        token: str,
+        parts: int,
+        sizes: Sequence[int] | None,
+        block_size: int | None,
+    ) -> Staged:
+        old, scratch = self.refuse_folder(target), scratch_beside(target, token)
+        self.make_folder(scratch, True)
+        self.create(scratch / _OPEN, [], True, block_size)
+        known = None if sizes is None else tuple(sizes)
+        return PartFiles(target, scratch, parts, known, block_size, old.version if old else None)
+
+    def check_writable(self, target: Location, block_size: int | None) -> None:
+        self.refuse_folder(target)
+        folder = target.parent
+        while folder.path != "/" and self.info(folder) is None:
+            folder = folder.parent
+        # A name node judges a block size only when a file is made.
+        draft = scratch_beside(folder / target.name)
+        self.create(draft, [], True, block_size)
+        self.remove(draft)
+
+
+@dataclass(frozen=True)
+class PartFiles(Staged):
+    block_size: int | None
+    replaces: str | None  # the version that was at the target when this began
+
+    def write_part(self, index: int, attempt: str, buffers: Iterable[Buffer]) -> Receipt:
+        views, file = self._measured(index, buffers), self._file(index, attempt)
+        pieces = list(views) if isinstance(buffers, Sequence) else views
+        try:
+            written = self._store.create_checked(file, pieces, False, self.block_size)
+        except StoreError:
+            self._check_open()
+            raise
+        self._check_open()
+        return Receipt(index, attempt, written.size)
+
+    def _publish(self, receipts: Sequence[Receipt], durable: bool) -> None:
+        parts = [receipt for receipt in receipts if receipt.size]
+        try:
+            self._check_open()
+            self._store.rename(self._join(parts), self.location)
+        except (StoreError, InputError):
+            found, size = self._store.info(self.location), sum(part.size for part in parts)
+            if not found or found.size != size or found.version == self.replaces:
+                raise  # else it was published before
+
+    def _join(self, parts: Sequence[Receipt]) -> Location:
+        files = [self._file(part.index, part.attempt) for part in parts]
+        if parts:
+            ends = list(itertools.accumulate(part.size for part in parts))
+            if others := files[self._joined(files[0], ends) :]:
+                self._store.concat(files[0], others)
+                others = files[self._joined(files[0], ends) :]
+            if not others:
+                return files[0]
+            files = [files[0], *others]
+        whole = self.scratch / f"whole-{os.urandom(8).hex()}"
+        sources = map(self._source, files)
+        views = (view for source in sources for view in source.buffers(0, source.size))
+        written = self._store.create_checked(whole, views, False, self.block_size)
+        if written.size != sum(part.size for part in parts):
+            raise self._damaged()
+        return whole
+
+    def _joined(self, first: Location, ends: list[int]) -> int:
+        """How many parts the first file holds by now."""
+        size = self._source(first).size
+        if size not in ends:
+            raise self._damaged()
+        return ends.index(size) + 1
+
+    def _source(self, file: Location) -> Source:
+        if (found := self._store.info(file)) is None:
+            raise self._damaged()
+        return Source(file, found.size, found.version)
+
+    def _check_open(self) -> None:
+        if self._store.info(self.scratch / _OPEN) is None:
+            self.abort()  # some stores bring a folder back when a file is put in it
+            raise self._gone()
+
+    def _damaged(self) -> StoreError:
+        return StoreError(f"cannot finish {self.location}: a part in {self.scratch} has changed")
+
+    def _file(self, index: int, attempt: str) -> Location:
+        return self.scratch / f"{index}-{attempt}"
+
+    @property
+    def _store(self) -> RenamingStore:
+        return cast(RenamingStore, self.location.store)

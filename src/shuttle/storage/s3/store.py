@@ -1,0 +1,246 @@
+"""The store for `s3://`."""
+
+import hashlib
+import json
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from datetime import datetime
+from email.utils import parsedate_to_datetime
+from urllib.parse import unquote_plus
+
+from shuttle.errors import StoreError
+from shuttle.sizes import GIB, MIB
+from shuttle.storage.body import Body, Cutter
+from shuttle.storage.errors import AccessError, NotFoundError, changed, too_short
+from shuttle.storage.http import Reply
+from shuttle.storage.location import Location
+from shuttle.storage.s3.client import Client, RefusedError, text
+from shuttle.storage.s3.multipart import Upload, copy_headers
+from shuttle.storage.s3.staged import CLAIM, S3Staged
+from shuttle.storage.source import Source
+from shuttle.storage.staged import Staged
+from shuttle.storage.store import Buffer, FileInfo, Limits, Store, in_parallel, is_scratch
+
+_MD5 = re.compile(r"[0-9a-f]{32}")
+# The size of the requests that carry a stream. It doubles every 1,000, to stay within 10,000.
+_REQUEST = 32 * MIB
+_READS_TO_AGREE = 4
+
+
+class S3Store(Store):
+    limits = Limits(min_part=5 * MIB, max_part=5 * GIB, max_parts=10_000)
+
+    def __init__(self, root: Location) -> None:
+        super().__init__(root)
+        self.client = Client(root)
+
+    def info(self, location: Location) -> FileInfo | None:
+        denied = None
+        try:
+            if location.path != "/":
+                found = self.client.request("HEAD", location).headers
+                mtime = parsedate_to_datetime(found["last-modified"]).timestamp()
+                return FileInfo(location, int(found["content-length"]), mtime, _bare(found["etag"]))
+        except AccessError as error:
+            denied = error
+        except (NotFoundError, RefusedError):
+            pass
+        except TypeError:
+            raise StoreError(f"the reply about {location} is not from S3") from None
+        # A HEAD cannot say what is wrong. A listing can, and also finds a folder.
+        if any(self._list(location, first_only=True)) or location.path == "/":
+            return FileInfo(location, 0, 0.0, is_folder=True)
+        if denied:
+            raise denied
+        return None
+
+    def children(self, folder: Location) -> Iterator[FileInfo]:
+        return filter(_is_real, self._list(folder, delimiter="/"))
+
+    def walk(self, folder: Location) -> Iterator[FileInfo]:
+        for file in filter(_is_real, self._list(folder)):
+            if not any(map(is_scratch, file.location.path[len(folder.path) :].split("/")[:-1])):
+                yield file
+
+    def read_into(self, file: Location, offset: int, view: memoryview, version: str | None) -> None:
+        seen = set()
+        for _ in range(_READS_TO_AGREE):
+            expected = _promised_md5(self._get(file, offset, view, version), len(view))
+            if not expected:
+                return
+            # The same bytes twice show that this ETag only looks like an MD5.
+            digest = hashlib.md5(view, usedforsecurity=False).hexdigest()
+            if digest == expected or digest in seen:
+                return
+            seen.add(digest)
+        raise StoreError(f"cannot read {file}: it arrives damaged each time")
+
+    def write(
+        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+    ) -> None:
+        self.put(file, buffers)
+
+    def put(self, file: Location, buffers: Iterable[Buffer]) -> Source:
+        """Write an object of any size: in one request, if it is small or all at hand."""
+        self._refuse_bucket(file)
+        lasting, cutter = isinstance(buffers, Sequence), Cutter(buffers)
+        body = Body(cutter.take(self.limits.max_part if lasting else _REQUEST), lasting=lasting)
+        if not cutter.has_more():
+            headers = self.client.access.object_headers
+            reply = self.client.request("PUT", file, headers=headers, body=body)
+            return Source(file, body.size, _bare(reply.headers["etag"]))
+        upload, size = Upload.open(self.client, file, {}), 0
+        etags: list[str] = []
+        try:
+            while body.size:
+                etags.append(upload.put(self.client, len(etags), body))
+                size += body.size
+                del body  # before the next takes as much memory again
+                length = min(_REQUEST << len(etags) // 1000, self.limits.max_part)
+                body = Body(cutter.take(length), lasting=lasting)
+            return Source(file, size, _bare(upload.complete(self.client, etags)))
+        except BaseException:
+            with suppress(StoreError):
+                upload.abort(self.client)
+            raise
+
+    def copy(self, source: Source, file: Location, block_size: int | None) -> None:
+        self._refuse_bucket(file)
+        if self.can_copy(source) and source.size <= self.limits.max_part:
+            headers = {**self.client.access.object_headers, **copy_headers(source)}
+            with suppress(RefusedError, AccessError, NotFoundError):
+                copied = self.client.document("PUT", file, headers=headers)
+                if _bare(text(copied, "ETag")) != source.version:
+                    source.check_unchanged()
+                return
+        super().copy(source, file, block_size)
+
+    def can_copy(self, source: Source) -> bool:
+        """Whether `source` is on the same server, which may then copy it by itself."""
+        other = source.location.store
+        return (
+            isinstance(other, S3Store)
+            and other.client.access.endpoint == self.client.access.endpoint
+        )
+
+    def stage(
+        self,
+        target: Location,
+        token: str,
+        parts: int,
+        sizes: Sequence[int] | None,
+        block_size: int | None,
+    ) -> Staged:
+        self._refuse_bucket(target)
+        return S3Staged.begin(self, target, token, parts, sizes)
+
+    def check_writable(self, target: Location, block_size: int | None) -> None:
+        self._refuse_bucket(target)
+        upload, found = Upload.open(self.client, target, {}), None
+        with suppress(AccessError):  # keys that may only add objects
+            upload.abort(self.client)
+            found = self.info(target)
+        if found and found.is_folder:
+            raise AccessError(f"cannot write {target}: it is a folder")
+
+    def remove(self, file: Location) -> None:
+        if file.path != "/":  # that request would delete the bucket
+            with suppress(NotFoundError):
+                self.client.request("DELETE", file)
+
+    def remove_tree(self, folder: Location) -> None:
+        in_parallel(self.remove, [file.location for file in self._list(folder)])
+
+    def make_folder(self, folder: Location, private: bool) -> None:
+        """Folders are only prefixes, but a missing bucket is worth hearing of now."""
+        any(self._list(folder, first_only=True))
+
+    def discard(self, scratch: Location) -> None:
+        for claim, upload in self._claims(scratch):
+            upload.abort(self.client)
+            self.remove(claim)
+        self.remove_tree(scratch)
+        query = {"uploads": "", "prefix": f"{scratch.path[1:]}/"}
+        markers = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
+        for page in self.client.pages(self.root, query, markers):
+            for entry in page.iterfind("{*}Upload"):
+                key = scratch / text(entry, "Key").rpartition("/")[2]
+                Upload(key, text(entry, "UploadId")).abort(self.client)
+
+    def last_write(self, scratch: FileInfo) -> float:
+        times = [super().last_write(scratch)]
+        for _, upload in self._claims(scratch.location):
+            with suppress(RefusedError, NotFoundError):
+                times += map(_timestamp, upload.listed(self.client, "LastModified"))
+        return max(times)
+
+    def _claims(self, scratch: Location) -> Iterator[tuple[Location, Upload]]:
+        for file in list(self._list(scratch, CLAIM)):
+            with suppress(NotFoundError):
+                name, upload = json.loads(self.client.request("GET", file.location).data)
+                target = scratch.with_path(f"{scratch.path.rpartition('/')[0]}/{name}")
+                yield file.location, Upload(target, upload)
+
+    def _get(self, file: Location, offset: int, view: memoryview, version: str | None) -> Reply:
+        end = offset + len(view)
+        headers = {"range": f"bytes={offset}-{end - 1}"}
+        if version:
+            headers["if-match"] = f'"{version}"'
+        try:
+            reply = self.client.request("GET", file, headers=headers, into=view)
+        except RefusedError as error:
+            if error.status in (412, 416):
+                raise (changed(file) if version else too_short(file, end)) from None
+            raise
+        if version and _bare(reply.headers["etag"]) != version:
+            raise changed(file)
+        if not reply.filled:
+            raise too_short(file, end)
+        return reply
+
+    def _list(
+        self, folder: Location, start: str = "", *, delimiter: str = "", first_only: bool = False
+    ) -> Iterator[FileInfo]:
+        """The keys in `folder` whose names begin with `start`, folder markers among them."""
+        prefix = f"{folder.path[1:]}/{start}" if folder.path != "/" else start
+        query = {"list-type": "2", "encoding-type": "url", "prefix": prefix}
+        query |= {"delimiter": delimiter} if delimiter else {}
+        query |= {"max-keys": "1"} if first_only else {}
+        markers = {"continuation-token": "NextContinuationToken"}
+        for page in self.client.pages(self.root, query, markers):
+            decode = unquote_plus if text(page, "EncodingType") == "url" else str
+            for entry in page.iterfind("{*}Contents"):
+                yield FileInfo(
+                    folder.with_path("/" + decode(text(entry, "Key"))),
+                    int(text(entry, "Size")),
+                    _timestamp(text(entry, "LastModified")),
+                    _bare(text(entry, "ETag")),
+                )
+            for entry in page.iterfind("{*}CommonPrefixes"):
+                path = "/" + decode(text(entry, "Prefix")).removesuffix("/")
+                yield FileInfo(folder.with_path(path), 0, 0.0, is_folder=True)
+
+    def _refuse_bucket(self, file: Location) -> None:
+        if file.path == "/":
+            raise AccessError(f"cannot write {file}: it is a bucket; name a file in it")
+
+
+def _is_real(entry: FileInfo) -> bool:
+    return not entry.location.path.endswith("/")
+
+
+def _bare(etag: str | None) -> str:
+    return (etag or "").strip('"')
+
+
+def _timestamp(moment: str) -> float:
+    return datetime.fromisoformat(moment).timestamp()
+
+
+def _promised_md5(reply: Reply, length: int) -> str | None:
+    """The MD5 of the reply's bytes, if they are a whole object whose ETag is that."""
+    etag = _bare(reply.headers["etag"])
+    whole = reply.status == 200 or reply.headers.get("content-range", "").endswith(f"/{length}")
+    plain = reply.headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
+    return etag if whole and plain and _MD5.fullmatch(etag) else None

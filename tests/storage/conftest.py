@@ -1,0 +1,39 @@
+import uuid
+
+import dask
+import pytest
+
+from shuttle.storage import Location, make_folder, remove_tree
+from tests.servers import FaultyProxy
+
+
+@pytest.fixture
+def disk_url(tmp_path):
+    return str(tmp_path)
+
+
+@pytest.fixture
+def memory_url():
+    return f"memory://{uuid.uuid4().hex}/folder"
+
+
+@pytest.fixture(params=["disk", "s3", "hdfs", "webhdfs", "memory"])
+def folder(request):
+    """An empty folder, in each kind of store."""
+    location = Location.parse(request.getfixturevalue(f"{request.param}_url"))
+    make_folder(location)
+    yield location
+    remove_tree(location)
+
+
+@pytest.fixture
+def proxy(s3_server):
+    with FaultyProxy(s3_server.endpoint) as proxy, dask.config.set({"shuttle.storage.retries": 3}):
+        yield proxy
+
+
+@pytest.fixture
+def bucket(s3_url, proxy):
+    """An empty bucket behind `proxy`."""
+    yield Location.parse(s3_url, {"endpoint_url": proxy.url})
+    remove_tree(Location.parse(s3_url))
