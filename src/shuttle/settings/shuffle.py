@@ -41,7 +41,7 @@ class ShuffleSettings(Section):
     section = "shuffle"
 
     store: str | None = setting(
-        None, str, "A folder or fsspec URL for segments. Default: a private temporary folder."
+        None, str, "A folder or fsspec URL for segments. Default: the temporary folder."
     )
     store_options: dict[str, Any] | None = field(  # may hold secrets
         default=None,

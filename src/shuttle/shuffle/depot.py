@@ -74,6 +74,8 @@ class Depot:
 
     def _enter_store(self) -> None:
         with self._writing():
+            if self.shuffle.store and self.root.is_local and not storage.file_info(self.root):
+                raise storage.AccessError(f"cannot use {self.root} as the store: no such folder")
             storage.make_private_folder(self.folder)
             self._lock = self._lock or store.FolderLock(self.folder)
             if not self.shuffle.settings.in_memory:

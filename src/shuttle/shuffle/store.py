@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import secrets
+import stat
 import tempfile
 import time
 from collections.abc import Container, Mapping
@@ -22,20 +23,17 @@ _FOLDER = re.compile(r"shuttle-(.+)\.shuffle")
 _LEASE = re.compile(r"epoch-(\d+)")
 
 
-def store_root(store: str | None, options: Mapping[str, Any] | None = None) -> Location:
-    """The root of `store`. The default is this user's own temporary folder, on disk if possible."""
-    if store is not None:
-        return Location.parse(store, options)
+def temporary_folder() -> Location:
+    """The system's temporary folder; or `/var/tmp`, if only that one is on disk."""
     temporary, on_disk = Location.parse(tempfile.gettempdir()), Location.parse("/var/tmp")
-    if (
-        storage.is_in_memory(temporary)
-        and os.access(on_disk.path, os.W_OK)
-        and not storage.is_in_memory(on_disk)
-    ):
-        temporary = on_disk
-    root = temporary / f"shuttle-{os.geteuid()}"
-    storage.make_private_folder(root)
-    return root
+    if storage.is_in_memory(temporary) and os.access(on_disk.path, os.W_OK):
+        return temporary if storage.is_in_memory(on_disk) else on_disk
+    return temporary
+
+
+def store_root(store: str | None, options: Mapping[str, Any] | None = None) -> Location:
+    """The root of `store`. Others may use it too, so each folder made in it must be private."""
+    return temporary_folder() if store is None else Location.parse(store, options)
 
 
 def shuffle_folder(root: Location, id: str) -> Location:
@@ -78,6 +76,8 @@ def renew_lease(folder: Location, epoch: int) -> None:
 
 def delete_folder(folder: Location, epoch: int) -> None:
     """Delete a shuffle, unless a later epoch has taken it over."""
+    if _is_foreign(folder):
+        return
     leases = (_LEASE.fullmatch(file.location.name) for file in storage.list_files(folder))
     if all(int(lease[1]) <= epoch for lease in leases if lease):
         storage.remove_tree(folder)
@@ -99,22 +99,35 @@ class FolderLock:
             os.close(descriptor)
 
 
-def _in_use_or_foreign(folder: Location) -> bool:
-    if not folder.is_local:
-        return False
+def _is_foreign(folder: Location) -> bool:
+    """Whether `folder` is a link, or another user's."""
     try:
-        descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+        found = os.lstat(folder.path) if folder.is_local else None
     except OSError:
-        return True
-    try:
+        return False
+    return bool(found and (found.st_uid != os.geteuid() or not stat.S_ISDIR(found.st_mode)))
+
+
+def _is_locked(folder: Location) -> bool:
+    if folder.is_local:
         with suppress(OSError):
+            descriptor = os.open(folder.path, os.O_RDONLY | os.O_DIRECTORY)
             try:
                 fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return True
-        return os.fstat(descriptor).st_uid != os.geteuid()
-    finally:
-        os.close(descriptor)
+            finally:
+                os.close(descriptor)
+    return False
+
+
+def _shuffles(root: Location) -> dict[str, Location]:
+    """The shuffle folders in `root`, by id."""
+    names = [] if root.is_local else [folder.name for folder in storage.list_folders(root)]
+    if root.is_local:
+        with suppress(OSError):
+            names = os.listdir(root.path)  # a temporary folder can be too full to stat it all
+    return {match[1]: root / name for name in names if (match := _FOLDER.fullmatch(name))}
 
 
 def _last_sign_of_life(folder: Location) -> float:
@@ -130,9 +143,8 @@ def sweep(root: Location, retention: float, live: Container[str] = ()) -> list[L
     Gives the folders that were removed.
     """
     removed = []
-    for folder in storage.list_folders(root):
-        name = _FOLDER.fullmatch(folder.name)
-        if not name or name[1] in live or _in_use_or_foreign(folder):
+    for id, folder in _shuffles(root).items():
+        if id in live or _is_foreign(folder) or _is_locked(folder):
             continue
         try:
             if time.time() - _last_sign_of_life(folder) >= retention:
