@@ -61,6 +61,10 @@ def run(arguments: Sequence[str]) -> int:
         return _fail(str(error))
     except MemoryError:
         return _fail("out of memory; give a smaller budget with -S")
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        return _fail(str(error))
     return 0
 
 

@@ -116,12 +116,6 @@ def command(
     """
     if check and check_quietly:
         raise click.UsageError("options '-cC' are incompatible")
-    if check or check_quietly:
-        letter = "c" if check else "C"
-        if len(inputs) > 1:
-            raise click.UsageError(f"extra operand '{inputs[1]}' not allowed with -{letter}")
-        if output is not None:
-            raise click.UsageError(f"options '-{letter}o' are incompatible")
 
     # Imported late, so that help and mistakes in flags need not wait for Numba.
     from shuttle.sorting.api import sort

@@ -23,8 +23,8 @@ def find_fields(
 def _field_ends(data: Bytes, at: int, line: int, end: int, separator: int) -> int:
     """Bit i tells whether a field ends at `at + i`. Bits past the line's `end` mean nothing."""
     if separator != _BLANKS:
-        return matches64(data, at, separator)
-    blanks = matches64(data, at, SPACE) | matches64(data, at, TAB)
+        return int(matches64(data, at, separator))
+    blanks: int = matches64(data, at, SPACE) | matches64(data, at, TAB)
     if get(data, end) != NEWLINE:
         blanks |= matches64(data, at, NEWLINE)
     follows_blank = at == line or is_blank(get(data, at - 1))

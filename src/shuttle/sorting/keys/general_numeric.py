@@ -119,7 +119,7 @@ def _round_and_encode(texts: list[bytes]) -> list[bytes]:
 
 @inline
 def _peek(data: Bytes, at: int, end: int) -> int:
-    return get(data, at) & -int(at < end)
+    return int(get(data, at)) & -int(at < end)
 
 
 @inline

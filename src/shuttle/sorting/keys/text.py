@@ -8,7 +8,7 @@ from shuttle.sorting.keys.words import EACH, HIGH_BITS
 @inline
 def _plain_bytes(word: int) -> int:
     """How many bytes of the word come before the first 0 or 1."""
-    return trailing_zeros(plus(word, -2 * EACH) & ~word & HIGH_BITS) >> 3
+    return int(trailing_zeros(plus(word, -2 * EACH) & ~word & HIGH_BITS)) >> 3
 
 
 @kernel
