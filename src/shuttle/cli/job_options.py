@@ -77,6 +77,9 @@ class Reporting:
         else:
             for note in report.notes:
                 click.echo(f"shuttle: {note}", err=True)
+        self.write(report)
+
+    def write(self, report: Report) -> None:
         if self.path is not None:
             try:
                 with open(self.path, "w", encoding="utf-8") as file:

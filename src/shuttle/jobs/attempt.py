@@ -63,8 +63,13 @@ class RunningAttempt:
             self._writer = open_writer(self._worker, shuffle, self.index, check=self.check)
         try:
             value = brief.task(self, self._assignment.item)
-            self._drill(1.0)
-            return value, self._writer.finish() if self._writer else None
+            try:
+                self._drill(1.0)
+                return value, self._writer.finish() if self._writer else None
+            except BaseException:
+                if brief.undo:
+                    brief.undo(value)
+                raise
         except BaseException:
             if self._writer:
                 self._writer.abort()

@@ -35,6 +35,8 @@ class Execution:
     ) -> None:
         self.dispatcher = Dispatcher(job, scheduler, runner, self._assign)
         self.replay = Replay()
+        self.collecting = False
+        """A failed job is waiting for the attempts that it killed, to undo their values too."""
         self._job = job
         self._runner = runner
         self._shuffles = shuffles
@@ -56,7 +58,7 @@ class Execution:
         self._values = await self._restore(stage)
         if len(self._values) < count:
             # No work begins until all that it builds on is recorded, and known to be ours.
-            self._journal.stage_began(stage, writes_shuffle(stage))
+            self._journal.stage_began(stage.name, count, writes_shuffle(stage), stage.undo)
             await self._journal.flush()
         sizes = [0] * count if stage.sizes is None else [int(size) for size in stage.sizes]
         runner.add_stage(stage.name, stage.kind, sizes, self._values, stage.streamed)
@@ -82,18 +84,20 @@ class Execution:
             raise CancelledError(f"stage {name} is over")
         return Brief(stage.task, stage.undo, writes_shuffle(stage), dict(self._shuffles.open))
 
-    async def finished(self, finished: Finished) -> None:
+    async def finished(self, finished: Finished) -> bool:
+        """Take an attempt's outcome. Gives whether the job now answers for its value."""
         runner, name, error = self._runner, finished.attempt, finished.error
         if isinstance(error, DataLostError) and (attempt := runner.live(name)):
             await self._recover(error, attempt.losses)
         attempt = runner.attempts.get(name)
         if attempt is None:
-            return
+            return False
         stage, live = self._stages[attempt.task.stage.name], attempt.live
         if live and error is None:
             error = self._commit(stage, attempt.task.index, finished)
-        if stage.undo and finished.error is None and (live or runner.error):
-            self.replay.undos[stage.name].values.append(finished.value)
+        kept = error is None and (live or self.collecting)
+        if kept and (undo := self.replay.undos.get(stage.name)):
+            undo.values.append(finished.value)
         if error is None:
             runner.succeeded(name, finished.seconds, self.dispatcher.now)
         else:
@@ -104,6 +108,7 @@ class Execution:
             runner.failed(name, error, finished.seconds, self.dispatcher.now)
         self.dispatcher.forget(name, release=not live)
         self.dispatcher.act()
+        return kept
 
     # The client's side of a streamed stage.
 

@@ -47,8 +47,6 @@ class Job:
         self.shuffles = shuffles
         self.detached = False
         self.ending: Ending | None = None
-        self.undone = False
-        """The job's cleanup will take no more values to undo."""
         self._seed = secrets.randbits(31) if settings.seed is None else settings.seed
         self.runner = Runner(id, settings, self._seed)
         self.execution = Execution(id, scheduler, self.runner, shuffles, journal)
@@ -68,6 +66,8 @@ class Job:
             resumable = not (streams or self.shuffles.open)
             request = self.request
             self._journal.job_began(self.id, request.identity, request.settings, plan, resumable)
+            for fed in self.shuffles.open:
+                self._journal.stage_began(fed, tasks=0, writes=True)
         self._plan = plan
         self.dispatcher.notify()
         if detach:
@@ -158,6 +158,10 @@ class Job:
             resume.load, journal.folder, journal.keyring, self._plan, owner.rebooted
         )
         self._owned = True
+        if owner.rebooted:  # its outputs will be begun again
+            self.dispatcher.survey()
+            await self._undo()
+            self.execution.replay.undos.clear()
         self.runner.name = f"{self.id}-e{journal.epoch}"
         return plan
 
@@ -191,15 +195,16 @@ class Job:
         self.dispatcher.act()
         ours = self._owned and not isinstance(error, DeposedError | ShutdownError)
         if ours:
+            self.execution.collecting = error is not None
             await self.dispatcher.until(lambda: runner.quiet, _STOP_SECONDS)
+            self.execution.collecting = False
             try:
                 await journal.check()
             except DeposedError:
                 ours = False
         if journal.problem:
             runner.notes[f"the job could not have been resumed: {journal.problem}"] = None
-        self.undone = ours and error is not None
-        clean = ours and (not self.undone or await self._undo())
+        clean = ours and (error is None or await self._undo())
         self.shuffles.release(list(self.shuffles.open), delete=ours)
         await self.shuffles.released()
         await (journal.remove() if clean else journal.release())

@@ -11,60 +11,73 @@ from shuttle.jobs.journal.keyring import Keyring
 from shuttle.jobs.journal.ownership import Claim
 from shuttle.jobs.resume import load_undos
 from shuttle.jobs.shuffles import shuffle_id
-from shuttle.shuffle.store import shuffle_folder
+from shuttle.shuffle import store as shuffle_store
 from shuttle.storage import Location
 
 logger = logging.getLogger(__name__)
 
+# Several times the longest that a live shuffle goes, by default, without renewing its lease.
+_SHUFFLE_LEASE = 600.0
+
 
 @dataclass(frozen=True)
 class Leftover:
-    """A dead job."""
-
-    job: str
-    description: str
+    what: str
     problem: str = ""
-    """Why its unfinished output could not be removed."""
+    """Why some of it is still there."""
 
 
 def clean(store: Location, idle: float, dry_run: bool = False) -> list[Leftover]:
-    """Remove the jobs that have been dead for `idle` seconds. Live jobs are never touched."""
-    leftovers = []
-    for job, folder in find_journals(store).items():
-        try:
-            owner = Owner.of(folder)
-            if owner.alive or time.time() - owner.seen < idle:
-                continue
-            history = History.read(folder)
-            what = f"{history.identity.command} to {history.identity.target}" if history else ""
-            problem = "" if dry_run else _remove(store, job, folder, history)
-            leftovers.append(Leftover(job, what, problem))
-        except ShuttleError as error:
-            leftovers.append(Leftover(job, "", str(error)))
+    """Remove the jobs and shuffles that have been dead for `idle` seconds."""
+    leftovers = _clean_jobs(store, idle, dry_run)
+    if not dry_run:
+        # Such as the input that a client was still feeding, before its job had a journal.
+        kept = {
+            shuffle_id(job, name)
+            for job, folder in find_journals(store).items()
+            if (history := History.read(folder))
+            for name in history.stages
+        }
+        strays = shuffle_store.sweep(store, max(idle, _SHUFFLE_LEASE), kept)
+        leftovers += [Leftover(f"shuffle {folder}") for folder in strays]
     return leftovers
 
 
 def sweep(store: Location, retention: float) -> None:
-    """`clean`, for a master that has nobody to tell but its log."""
+    """Remove jobs that have been dead for `retention` seconds, telling nobody but the log."""
     try:
-        for leftover in clean(store, retention):
-            logger.info("Swept dead job %s. %s", leftover.job, leftover.problem)
+        for leftover in _clean_jobs(store, retention, dry_run=False):
+            logger.info("Swept %s. %s", leftover.what, leftover.problem)
     except ShuttleError as error:
         logger.info("Could not sweep %s: %s", store, error)
 
 
-def _remove(store: Location, job: str, folder: Location, history: History | None) -> str:
+def _clean_jobs(store: Location, idle: float, dry_run: bool) -> list[Leftover]:
+    leftovers = []
+    for job, folder in find_journals(store).items():
+        what = f"job {job}"
+        try:
+            owner = Owner.of(folder)
+            if owner.alive or time.time() - owner.seen < idle:
+                continue
+            if history := History.read(folder):
+                what += f" ({history.identity.command} to {history.identity.target})"
+            if not dry_run:
+                _remove(store, folder, history)
+            leftovers.append(Leftover(what))
+        except Exception as error:  # an undo may raise anything, and must not spare other jobs
+            leftovers.append(Leftover(what, str(error)))
+    return leftovers
+
+
+def _remove(store: Location, folder: Location, history: History | None) -> None:
+    """The journal goes last, and stays if an undo fails, as nothing else knows of the output."""
     # A master that was only suspended must not go on with half of its files.
     Claim.take(folder, new=False).renew(released=True)
-    problem = ""
-    try:
-        for undo in reversed(load_undos(history, Keyring()).values()) if history else ():
+    if history:
+        for name in history.stages:
+            storage.remove_tree(shuffle_store.shuffle_folder(store, shuffle_id(history.job, name)))
+        for undo in reversed(load_undos(history, Keyring()).values()):
             for value in undo.values:
                 undo.call(value)
-    except Exception as error:
-        problem = str(error)
-    for name in history.stages if history else ():
-        storage.remove_tree(shuffle_folder(store, shuffle_id(job, name)))
-    if not problem:
-        storage.remove_tree(folder)
-    return problem
+    storage.remove_tree(folder)

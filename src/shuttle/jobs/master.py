@@ -24,6 +24,7 @@ from shuttle.jobs.shuffles import JobShuffles
 from shuttle.settings.jobs import JobSettings
 from shuttle.shuffle import Shuffle
 from shuttle.shuffle.master import ShuffleMaster
+from shuttle.shuffle.status import Status as ServiceStatus
 from shuttle.shuffle.store import store_root
 from shuttle.storage import Location
 
@@ -119,9 +120,9 @@ class JobMaster(rpc.Endpoint):
             running.stop(CancelledError(f"job {job} was cancelled"))
         return await self.wait(job)
 
-    def service(self) -> Any:
-        """The state of the shuffle service."""
-        return self._shuffles.status()
+    def service(self) -> tuple[str, ServiceStatus]:
+        """The default store, and the state of the shuffle service."""
+        return str(self._root(None)), self._shuffles.status()
 
     async def clean(
         self, store: str | None, idle: float, dry_run: bool
@@ -158,12 +159,9 @@ class JobMaster(rpc.Endpoint):
         return self._running(job).execution.brief(stage)
 
     async def finished(self, finished: Finished) -> bool:
-        """Take an attempt's outcome. True: its job has failed, so it must undo its own value."""
-        if job := self._jobs.get(finished.job):
-            await job.execution.finished(finished)
-            return job.undone
-        ending = self._endings.get(finished.job)
-        return ending is not None and ending.status.state in ("failed", "cancelled")
+        """Take an attempt's outcome. Gives whether its job now answers for its value."""
+        job = self._jobs.get(finished.job)
+        return job is not None and await job.execution.finished(finished)
 
     # From the scheduler plugin
 

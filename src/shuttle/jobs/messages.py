@@ -10,6 +10,7 @@ from shuttle.errors import ShuttleError
 from shuttle.jobs.identity import Identity
 from shuttle.jobs.plan import Attempt
 from shuttle.jobs.report import Report
+from shuttle.sizes import format_size
 
 if TYPE_CHECKING:
     from shuttle.shuffle import Commit, Shuffle
@@ -77,6 +78,12 @@ class Progress:
     tasks: int
     bytes_done: int
     bytes: int
+
+    def __str__(self) -> str:
+        tasks = f"{self.tasks_done}/{self.tasks} tasks"
+        if not self.bytes:
+            return tasks
+        return f"{tasks}, {format_size(self.bytes_done)} of {format_size(self.bytes)}"
 
 
 @dataclass(frozen=True)

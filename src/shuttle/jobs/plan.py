@@ -60,7 +60,8 @@ class Stage:
     releases: tuple[str, ...] = ()
     """Shuffles that no later stage reads."""
     undo: Callable[[Any], None] | None = None
-    """Called with each committed value if the job fails or is cancelled. Idempotent."""
+    """Called with each committed value if the job does not succeed, and with the value of any
+    attempt that loses. So what an attempt makes must be its own: name it by `Attempt.id`."""
 
 
 @dataclass(frozen=True)

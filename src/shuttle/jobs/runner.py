@@ -2,7 +2,7 @@
 
 Events are method calls, each given the time. `decide` then returns what to launch and what to kill.
 
-- Only the earliest incomplete stage launches attempts. That is the newest one, unless data was lost.
+- Only the earliest incomplete stage launches attempts. That is the newest, unless data was lost.
 - The first attempt of a task to succeed wins, and its rivals are killed.
 - Every attempt ends exactly once on the timeline: successful, failed or killed.
 """

@@ -5,11 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 from shuttle.errors import ShuttleError
 from shuttle.jobs.plan import Stage
 from shuttle.shuffle import Shuffle
-from shuttle.shuffle.master import ShuffleMaster
+
+if TYPE_CHECKING:
+    from shuttle.shuffle.master import ShuffleMaster
 
 logger = logging.getLogger(__name__)
 

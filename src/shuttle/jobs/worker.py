@@ -103,8 +103,8 @@ class JobWorker(rpc.Endpoint):
         finished = Finished(attempt.job, attempt.id, attempt.seconds, value, commit)
         if brief.undo is None:
             self._master.send("finished", finished)
-        elif self._master.ask_sync("finished", finished):
-            brief.undo(value)  # too late for the job's own cleanup
+        elif not self._master.ask_sync("finished", finished):
+            brief.undo(value)
 
     def _brief(self, assignment: Assignment) -> Brief:
         job, wanted = assignment.job, (assignment.stage, assignment.revision)

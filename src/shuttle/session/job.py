@@ -19,7 +19,7 @@ from shuttle.jobs.messages import JOB_MASTER, Ending, Request
 from shuttle.session.options import JobOptions
 from shuttle.session.progress import progress_bar
 from shuttle.shuffle.access import open_reader, open_writer
-from shuttle.storage import Buffer
+from shuttle.storage.store import Buffer, as_bytes
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -39,8 +39,8 @@ def job_master(client: Client) -> rpc.Ref:
 
 
 @contextmanager
-def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Iterator[Job]:
-    """A job on `cluster`. However the block is left, the job is over and cleaned up, or detached."""
+def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Iterator[OpenJob]:
+    """A job on `cluster`. When the block is left, it is over and cleaned up, or detached."""
     if options.detach and cluster.kind != "existing":
         raise UsageError("--detach needs a cluster that outlives this command; give --scheduler")
     client = cluster.client
@@ -49,7 +49,7 @@ def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Itera
     opening = master.ask_future("open", request)
     job = None
     try:
-        job = Job(client, opening.result(), options)
+        job = OpenJob(client, opening.result(), options)
         yield job
     finally:
         if job is None or not job.settled:
@@ -60,7 +60,7 @@ def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Itera
                 logger.debug("Could not cancel the job: %s", error)
 
 
-class Job:
+class OpenJob:
     def __init__(self, client: Client, id: str, options: JobOptions) -> None:
         self.id = id
         self.settled = False
@@ -80,7 +80,7 @@ class Job:
         for chunk in chunks:
             writer = open_writer(self._client, shuffle, count)
             try:
-                writer.write(count, chunk, size=memoryview(chunk).nbytes)
+                writer.write(count, chunk, size=len(as_bytes(chunk)))
                 writer.commit()
             except BaseException:
                 writer.abort()

@@ -7,8 +7,6 @@ from contextlib import contextmanager, suppress
 
 from shuttle import rpc
 from shuttle.errors import ShuttleError
-from shuttle.jobs.messages import Progress
-from shuttle.sizes import format_size
 
 # A job that ends sooner than this pays nothing, not even for importing rich.
 _DELAY = 0.5
@@ -30,14 +28,6 @@ def progress_bar(master: rpc.Ref, job: str) -> Iterator[None]:
     finally:
         over.set()
         thread.join()
-
-
-def describe(progress: Progress) -> str:
-    """Such as `3/8 tasks, 1.5 GiB of 4.0 GiB`."""
-    tasks = f"{progress.tasks_done}/{progress.tasks} tasks"
-    if not progress.bytes:
-        return tasks
-    return f"{tasks}, {format_size(progress.bytes_done)} of {format_size(progress.bytes)}"
 
 
 def _draw(master: rpc.Ref, job: str, over: threading.Event) -> None:
@@ -69,6 +59,6 @@ def _draw(master: rpc.Ref, job: str, over: threading.Event) -> None:
                         bar.reset(row, description=stage)
                     done = now.bytes_done if now.bytes else now.tasks_done
                     total = now.bytes or now.tasks
-                    bar.update(row, completed=done, total=total, detail=describe(now))
+                    bar.update(row, completed=done, total=total, detail=str(now))
             bar.refresh()
             over.wait(_INTERVAL)

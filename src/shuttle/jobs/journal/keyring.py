@@ -43,15 +43,12 @@ class Keyring:
             ) from error
 
     def hide(self, location: Location) -> tuple[str, str] | None:
-        url = str(location)
-        signed = not url.endswith(location.path)
-        if not (signed or location.login or location.options):
+        if not location.options:
             return None
+        url = str(location)
         self._by_url.setdefault(url, location)
-        if signed:
-            return url, url
         for holder in self._holders:
-            if holder.login == location.login and holder.with_path(location.path) == location:
+            if holder.with_path(location.path) == location:
                 return url, str(holder)
         self._holders.append(location)
         return url, url
@@ -63,7 +60,7 @@ class Keyring:
                 f"the journal does not keep the storage options of {holder_url}; "
                 "give them again, with the same command and --resume"
             )
-        return holder if url == holder_url else holder.with_path(Location.parse(url).path)
+        return holder.with_path(Location.parse(url).path)
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]

@@ -15,7 +15,7 @@ from shuttle.jobs.identity import Identity
 from shuttle.jobs.journal import records
 from shuttle.jobs.journal.keyring import Keyring
 from shuttle.jobs.journal.ownership import RENEWAL, Claim, DeposedError
-from shuttle.jobs.plan import Plan, Stage
+from shuttle.jobs.plan import Plan
 from shuttle.shuffle import Commit
 from shuttle.storage import Location
 
@@ -68,11 +68,9 @@ class Journal:
             lambda: fields | {"plan": self.keyring.dumps(plan if resumable else None)}
         )
 
-    def stage_began(self, stage: Stage, writes: bool) -> None:
-        fields = {"type": "stage", "name": stage.name, "tasks": len(stage.items), "writes": writes}
-        self._waiting.append(
-            lambda: fields | {"undo": stage.undo and self.keyring.dumps(stage.undo)}
-        )
+    def stage_began(self, name: str, tasks: int, writes: bool, undo: object = None) -> None:
+        fields = {"type": "stage", "name": name, "tasks": tasks, "writes": writes}
+        self._waiting.append(lambda: fields | {"undo": undo and self.keyring.dumps(undo)})
 
     def task_won(self, stage: str, task: int, value: object, commit: Commit | None) -> None:
         self._waiting.append(

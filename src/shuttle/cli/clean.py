@@ -1,0 +1,43 @@
+"""`shuttle clean`: remove what dead jobs left behind."""
+
+import click
+
+from shuttle.cli.cluster_access import named_scheduler, reach_master
+from shuttle.cli.job_options import scheduler_option
+from shuttle.errors import StoreError, UsageError
+from shuttle.settings.section import duration
+
+
+@click.command("clean")
+@click.option("-T", "--store", metavar="DIR", help="The store to clean, if not the default one.")
+@scheduler_option
+@click.option("--older-than", metavar="TIME", help="Only jobs dead for this long, such as 2h.")
+@click.option("--dry-run", is_flag=True, help="List the dead jobs, and remove nothing.")
+def command(
+    store: str | None, scheduler: str | None, older_than: str | None, dry_run: bool
+) -> None:
+    """Remove the journals, shuffles and unfinished outputs of dead jobs.
+
+    They can then no longer be resumed. Running jobs are left alone.
+    """
+    from shuttle.jobs import leftovers
+    from shuttle.settings.shuffle import ShuffleSettings
+    from shuttle.shuffle.store import store_root
+
+    try:
+        idle = 0.0 if older_than is None else duration(older_than)
+    except ValueError as error:
+        raise UsageError(f"--older-than: {error}") from None
+    if named_scheduler(scheduler):
+        with reach_master(scheduler) as master:
+            found = master.ask_sync("clean", store, idle, dry_run)
+    else:
+        settings = ShuffleSettings.load().override(store=store)
+        root = store_root(settings.store, settings.store_options)
+        found = leftovers.clean(root, idle, dry_run)
+    for each in found:
+        if not each.problem:
+            line = f"{'Would remove' if dry_run else 'Removed'} {each.what}"
+            click.echo(line.encode(errors="surrogateescape"))
+    if problems := [f"cannot remove all of {e.what}: {e.problem}" for e in found if e.problem]:
+        raise StoreError("\n".join(problems))
