@@ -15,7 +15,7 @@ TOOLS = ["shuttle", "shuttle --workers", "polars", "polars-streaming", "duckdb",
 
 @dataclass(frozen=True)
 class Case:
-    """`types` and `key` describe the lines to the peers. With a `budget`, only GNU sort competes."""
+    """`types` and `key` describe the lines to the peers. Only GNU sort takes a `budget`."""
 
     generator: Callable
     flags: tuple[str, ...] = ()

@@ -9,13 +9,13 @@ from typing import Any, TypeAlias
 
 from shuttle.errors import UsageError
 from shuttle.jobs import Report
-from shuttle.session.choice import ClusterChoice, memory_budget, names_existing_cluster
+from shuttle.session.cluster import ClusterChoice, memory_budget, names_existing_cluster
 from shuttle.session.options import JobOptions
+from shuttle.settings.all import check_config
 from shuttle.settings.section import unknown_name
 from shuttle.settings.sort import SortSettings
 from shuttle.sorting import single
 from shuttle.sorting.chunks import Chunk, split
-from shuttle.sorting.inputs import scratch_folder
 from shuttle.sorting.layout import fits_one_chunk, plan_layout
 from shuttle.sorting.options import SortOptions
 from shuttle.sorting.plan import Outcome
@@ -37,6 +37,7 @@ def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: A
     Raises a `ShuttleError`; with `check=True`, a `DisorderError` if the input is not sorted.
     """
     started = time.perf_counter()
+    check_config()
     sorting, job = _split_options(options)
     paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
     if not paths:
@@ -46,7 +47,6 @@ def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: A
             [os.fsdecode(path) for path in paths],
             None if output is None else os.fsdecode(output),
             sorting,
-            scratch_folder(sorting.temporary_directory),
             stack,
         )
         report = _run(request, job)
@@ -76,9 +76,7 @@ def _run(request: Request, job: JobOptions) -> SortReport:
         workers=job.workers,
         threads=options.parallel,
         memory=options.memory,
-        store=None
-        if options.temporary_directory is None
-        else os.fspath(options.temporary_directory),
+        store=options.store,
     )
     if options.check:
         done = single.check_inputs(request.inputs, format)

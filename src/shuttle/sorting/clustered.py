@@ -7,9 +7,11 @@ from shuttle import storage
 from shuttle.errors import StoreFullError
 from shuttle.jobs import Identity, Report
 from shuttle.session.cluster import Cluster, ClusterChoice, open_cluster
-from shuttle.session.job import Job, open_job
+from shuttle.session.job import OpenJob, open_job
 from shuttle.session.options import JobOptions
+from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.settings.sort import SortSettings
+from shuttle.shuffle.store import temporary_folder
 from shuttle.sizes import format_size
 from shuttle.sorting.chunks import Chunk, Framing, split
 from shuttle.sorting.layout import plan_layout
@@ -17,7 +19,7 @@ from shuttle.sorting.options import flag
 from shuttle.sorting.plan import FED, FedChunk, Outcome, SortPlan
 from shuttle.sorting.request import Request
 from shuttle.sorting.sample import take_sample
-from shuttle.storage import Buffer
+from shuttle.storage import Buffer, Location
 
 _SAMPLES_PER_PARTITION = 32
 
@@ -51,7 +53,7 @@ def sort_on_cluster(
     return outcome, report, plan
 
 
-def _feed(job: Job, chunks: Sequence[Chunk], framing: Framing) -> list[FedChunk]:
+def _feed(job: OpenJob, chunks: Sequence[Chunk], framing: Framing) -> list[FedChunk]:
     fed = []
 
     def read() -> Iterator[Buffer]:
@@ -84,10 +86,14 @@ def _check_room(request: Request, sample: bytes, cluster: Cluster) -> None:
     needed = request.size
     if request.format.integer_text is not None:
         needed = min(needed, needed * 8 * len(sample.split()) // len(sample))
-    needed -= cluster.memory if cluster.kind == "embedded" else 0
-    free = storage.free_space(cluster.store)
+    shuffle = cluster.settings(ShuffleSettings).override(store=cluster.store)
+    if shuffle.compression != "none":
+        return
+    needed -= (shuffle.memory or 0) if shuffle.in_memory else 0
+    store = temporary_folder() if shuffle.store is None else Location.parse(shuffle.store)
+    free = storage.free_space(store) if store.is_local else None
     if free is not None and needed > free:
         raise StoreFullError(
-            f"sorting needs at least {format_size(needed)} of scratch space in {cluster.store}, "
+            f"sorting needs at least {format_size(needed)} of scratch space in {store}, "
             f"which has {format_size(free)} free; name a larger folder with -T"
         )

@@ -11,6 +11,8 @@ from typing import Any, BinaryIO
 
 from shuttle import storage
 from shuttle.errors import InputError, StoreError
+from shuttle.settings.shuffle import ShuffleSettings
+from shuttle.shuffle.store import temporary_folder
 from shuttle.sizes import MIB
 from shuttle.storage import Location, Source
 
@@ -32,15 +34,15 @@ class Input:
 
 
 def open_inputs(
-    names: Sequence[str], options: Mapping[str, Any] | None, scratch: str, stack: ExitStack
+    names: Sequence[str], options: Mapping[str, Any] | None, store: str | None, stack: ExitStack
 ) -> list[Input]:
-    """Find each name's files. Streams are copied to files in `scratch` that last as `stack` does."""
+    """Find each name's files. Streams are copied to scratch files that last as `stack` does."""
     # Every name is looked up before any stream is read, so that a typo costs no piped data.
     found = [(name, _files(name, options)) for name in names]
     inputs = []
     for name, sources in found:
         if sources is None:
-            inputs.append(Input(name, _spool(name, scratch, stack)))
+            inputs.append(Input(name, _spool(name, store, stack)))
         else:
             inputs += [
                 Input(str(each.location) if each.relative else name, each) for each in sources
@@ -54,7 +56,7 @@ def _files(name: str, options: Mapping[str, Any] | None) -> list[Source] | None:
     return storage.find_sources(name, options)
 
 
-def _spool(name: str, folder: str, stack: ExitStack) -> Source:
+def _spool(name: str, store: str | None, stack: ExitStack) -> Source:
     try:
         stream = stack.enter_context(
             open(0, "rb", closefd=False) if name == STANDARD_STREAM else open(name, "rb")  # noqa: SIM115
@@ -67,6 +69,7 @@ def _spool(name: str, folder: str, stack: ExitStack) -> Source:
     if stat.S_ISREG(found.st_mode) and found.st_blocks and stream.tell() == 0:
         stream.seek(0, os.SEEK_END)
         return _as_source(stream)
+    folder = _scratch_folder(store)
     try:
         # It has no name, so it is private, and gone even after kill -9.
         copy = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
@@ -77,6 +80,12 @@ def _spool(name: str, folder: str, stack: ExitStack) -> Source:
             f"cannot copy {name} to {folder}: {error.strerror}; -T names another folder"
         ) from None
     return _as_source(copy)
+
+
+def _scratch_folder(store: str | None) -> str:
+    named = ShuffleSettings.load().override(store=store).store
+    location = None if named is None else Location.parse(named)
+    return (location if location and location.is_local else temporary_folder()).path
 
 
 def _as_source(file: BinaryIO) -> Source:

@@ -32,7 +32,7 @@ class Layout:
     merge_memory: int
     batch_size: int | None
 
-    def sorters(self, format: Format) -> list[Sorter]:  # type: ignore[type-arg]
+    def sorters(self, format: Format) -> list[Sorter]:
         """The sorters to try, quickest first. The last one takes any records."""
         general = EntrySorter(format, self.run_records, self.block_size)
         if format.integer_text is None:

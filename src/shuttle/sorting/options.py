@@ -65,6 +65,10 @@ class SortOptions(OrderOptions):
         return defaults.override(chunk_size=self.chunk_size, batch_size=self.batch_size)
 
     @property
+    def store(self) -> str | None:
+        return None if self.temporary_directory is None else os.fsdecode(self.temporary_directory)
+
+    @property
     def memory(self) -> int | None:
         """`buffer_size` in bytes. As for GNU sort, it may be a share, and a bare number is KiB."""
         if self.buffer_size is None:

@@ -9,6 +9,7 @@ from typing import BinaryIO
 from shuttle import storage
 from shuttle.errors import StoreError, UsageError
 from shuttle.storage import Buffer, Location
+from shuttle.storage.store import as_bytes
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,7 @@ class Output:
 
 def _pour(buffers: Iterable[Buffer], stream: BinaryIO) -> None:
     for buffer in buffers:
-        view = memoryview(buffer)
+        view = as_bytes(buffer)
         while view:
             view = view[stream.write(view) :]  # with `python -u`, a write may be short
     stream.flush()

@@ -30,7 +30,7 @@ class Request:
 
 
 def open_request(
-    names: Sequence[str], output: str | None, options: SortOptions, scratch: str, stack: ExitStack
+    names: Sequence[str], output: str | None, options: SortOptions, stack: ExitStack
 ) -> Request:
     """Check all that can be checked before any work. Piped input lasts as long as `stack`."""
     if options.check and output is not None:
@@ -40,7 +40,7 @@ def open_request(
     build_format(format_name(options, ()), options)
     location = None if output is None else Location.parse(output, options.storage_options)
     target = Output(None, True) if options.check else Output.at(location)
-    inputs = open_inputs(names, options.storage_options, scratch, stack)
+    inputs = open_inputs(names, options.storage_options, options.store, stack)
     if location and any(_same_file(location, each.source.location) for each in inputs):
         target = Output(location, target.is_stream, replaces_input=True)
     name = format_name(options, inputs)

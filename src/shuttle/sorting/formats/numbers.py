@@ -26,6 +26,7 @@ from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import encode_column
 from shuttle.sorting.keys.spec import KeyType
 from shuttle.storage import Buffer
+from shuttle.storage.store import as_bytes
 
 _WHITE_SPACE = b" \t\n\v\f\r"
 _INTEGERS_ON_A_LINE = re.compile(rb"[ \t]*+[+-]?\d++(?:[ \t]++[+-]?\d++)++(?:[ \t]++[+-]?)?\s*+")
@@ -77,7 +78,7 @@ class Numbers(Format):
     def finish(self, buffers: Iterable[Buffer]) -> Iterator[Buffer]:
         ending = b""
         for buffer in buffers:
-            if view := memoryview(buffer):
+            if view := as_bytes(buffer):
                 yield ending
                 yield view[:-1]
                 ending = b" "
@@ -90,8 +91,8 @@ def is_one_line_of_integers(file: Input) -> bool:
     if not _INTEGERS_ON_A_LINE.fullmatch(start):
         return False
     ended = False
-    for view in file.source.stream(0, file.source.size, MIB):
-        text = view.tobytes()
+    for offset in range(0, file.source.size, MIB):
+        text = file.source.read(offset, MIB)
         newline = 0 if ended else text.find(b"\n")
         if newline >= 0 and text[newline:].strip():
             return False

@@ -29,7 +29,7 @@ _E8 = 10**8
 
 @inline
 def _eight_digits(text: int) -> tuple[int, int]:
-    """The value of eight digits less `_ZEROS`, and a word with a byte's top bit set if it is none."""
+    """The value of eight digits less `_ZEROS`, and a word whose bytes' top bits mark others."""
     wrong = text | plus(text, 0x7676767676767676)
     text = (text * 2561 >> 8) & 0x00FF00FF00FF00FF
     text = (text * 6553601 >> 16) & 0x0000FFFF0000FFFF
@@ -40,7 +40,7 @@ def _eight_digits(text: int) -> tuple[int, int]:
 def parse_integers(
     data: Bytes, starts: Offsets, count: int, skip_empty: bool, flip: int, words: Words
 ) -> int:
-    """Write each line's value, xor `flip`, to `words`. Returns how many, or -1 if one isn't plain."""
+    """Write each line's value, xor `flip`, to `words`. Returns how many; -1 if any isn't plain."""
     parsed = wrong = 0
     odd = False
     for row in range(count):
@@ -91,7 +91,7 @@ def _print_leading(out: Bytes, position: int, value: int) -> int:
 
 @kernel
 def print_integers(words: Words, count: int, flip: int, ending: int, out: Bytes) -> int:
-    """The reverse of `parse_integers`, with `ending` after each value. Returns the bytes written."""
+    """The reverse of `parse_integers`, with `ending` after each. Returns the bytes written."""
     position = 0
     for i in range(count):
         value = get(words, i) ^ flip

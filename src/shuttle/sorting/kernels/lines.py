@@ -60,7 +60,7 @@ def find_integer_tokens(data: Bytes, starts: Offsets, begins: Offsets, ends: Off
         if start == end:
             continue
         sign = get(data, start)
-        digits = start + (sign == _PLUS or sign == _MINUS)
+        digits = start + ((sign == _PLUS) | (sign == _MINUS))
         wrong = digits == end
         for i in range(digits, end):
             wrong |= (get(data, i) < _ZERO) | (get(data, i) > _ZERO + 9)

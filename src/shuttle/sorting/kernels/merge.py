@@ -122,7 +122,7 @@ def _save(address: int, saved: Bytes, position: int) -> int:
     if address and address != home:
         header, _, span, _ = read_header(bytes_at(address, LONG_HEADER))
         copy(saved, position, bytes_at(address, header + span), 0, header + span)
-    return home if address else 0
+    return int(home) if address else 0
 
 
 @kernel

@@ -3,13 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple
 
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.kernels.jit import Bytes
-
-Key = TypeVar("Key", bytes, int)
 
 
 class Splitter(NamedTuple):
@@ -40,7 +38,7 @@ class UnfitError(Exception):
 
 
 @dataclass(frozen=True)
-class Sorter(ABC, Generic[Key]):
+class Sorter(ABC):
     """`run_records` is the most records in a run, and `block_size` the size its blocks aim at."""
 
     name: ClassVar[str]
@@ -67,7 +65,7 @@ class Sorter(ABC, Generic[Key]):
         """Merge runs into output if `final`, else into a run. A block is valid until the next."""
 
     @abstractmethod
-    def _sample_keys(self, sample: Loaded) -> list[Key]: ...
+    def _sample_keys(self, sample: Loaded) -> list[Any]: ...
 
     @property
     def _keys_descend(self) -> bool:

@@ -29,7 +29,7 @@ _NO_BLOCK = np.empty(0, np.uint8)
 
 
 @dataclass(frozen=True)
-class EntrySorter(Sorter[bytes]):
+class EntrySorter(Sorter):
     name = "records"
 
     def sort(self, chunk: Loaded, index: int, splitters: Sequence[Splitter]) -> Iterator[Run]:

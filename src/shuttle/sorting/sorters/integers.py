@@ -23,7 +23,7 @@ _LENGTHS = np.array([len(str(edge)) + 1 for edge in _EDGES.tolist()])
 
 
 @dataclass(frozen=True)
-class IntegerSorter(Sorter[int]):
+class IntegerSorter(Sorter):
     """A descending sort stores each value's complement, so that words always ascend."""
 
     name = "integers"
