@@ -1,0 +1,268 @@
+"""Reads dates and timestamps. Those with no offset are taken as UTC."""
+
+import numpy as np
+
+from shuttle.sorting.cells.layout import put_moment
+from shuttle.sorting.cells.reading import Kind
+from shuttle.sorting.cells.rules import DAY_FIRST, SHORT_DATES, TEXTS
+from shuttle.sorting.cells.scan import (
+    COLON,
+    COMMA,
+    DECEMBER,
+    SLASH,
+    SUNDAY,
+    is_digit,
+    packed,
+    peek,
+    peek_word,
+    read_integer,
+    read_name,
+    skip_spaces,
+)
+from shuttle.sorting.kernels.intrinsics import get, load8, plus
+from shuttle.sorting.kernels.jit import Bytes, inline, routine
+from shuttle.sorting.keys.words import (
+    EACH,
+    HIGH_BITS,
+    LOW_BITS,
+    LOWER_CASE,
+    MINUS,
+    PLUS,
+    POINT,
+    SPACE,
+    ZERO,
+    read_digits,
+)
+
+_PLAIN, _CODE, _DATE, _SHORT_DATE = map(int, (Kind.PLAIN, Kind.CODE, Kind.DATE, Kind.SHORT_DATE))
+
+MINUTES_A_DAY = 24 * 60
+_MONTH_LENGTHS = np.array([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31], np.int64)
+_DAYS_BEFORE = np.cumsum(_MONTH_LENGTHS) - _MONTH_LENGTHS
+
+_T, _Z = b"tz"
+_AM, _PM, _UTC, _GMT = map(packed, ("am", "pm", "utc", "gmt"))
+_ST, _ND, _RD, _TH = map(packed, ("st", "nd", "rd", "th"))
+_LOWER_2, _LOWER_3 = packed("  "), packed("   ")
+_ISO_MONTH, _ISO_DAY, _ISO_TIME, _ISO_OFFSET = map(
+    packed, ("0000-00-", "00-00-00", "00:00:00", "00:00")
+)
+# The width of a field that is a month's name, and of one that is missing.
+_NAMED, _MISSING = -1, 0
+
+
+@inline
+def day_number(year: int, month: int, day: int) -> int:
+    """Days since a little before the year 1, or -1 if there is no such date."""
+    if (year < 1) | (month < 1) | (month > DECEMBER):
+        return -1
+    leap = (year & 3 == 0) & ((year % 100 != 0) | (year & 15 == 0))
+    if (day < 1) | (day > get(_MONTH_LENGTHS, month) + (leap & (month == 2))):
+        return -1
+    past = year - (month <= 2)
+    return 365 * year + past // 4 - past // 100 + past // 400 + get(_DAYS_BEFORE, month) + day
+
+
+@inline
+def full_year(year: int) -> int:
+    """Two digits stand for 1969 to 2068, as in POSIX."""
+    return year + (1900 if year >= 69 else 2000)
+
+
+@inline
+def _digit_pairs(word: int, pattern: int) -> int:
+    """Byte i is the two-digit number at byte i, if `word` has digits where `pattern` has zeros
+    and equals it elsewhere. If not, the result is -1."""
+    word ^= pattern
+    marks = (plus(pattern ^ ZERO * EACH, LOW_BITS) & HIGH_BITS) >> 7 & EACH
+    if (plus(word & LOW_BITS, (0x80 - 10) * EACH) | word) & HIGH_BITS | word & marks * 0x0F:
+        return -1
+    return word * 10 + (word >> 8)
+
+
+@inline
+def put_iso_date(out: Bytes, to: int, data: Bytes, at: int, end: int) -> int:
+    """Only 2025-03-04, or 2025-03-04T05:06:07 with a fraction, Z or +08:00. Else returns `to`."""
+    years, days = (
+        _digit_pairs(load8(data, at), _ISO_MONTH),
+        _digit_pairs(load8(data, at + 2), _ISO_DAY),
+    )
+    day = day_number((years & 0xFF) * 100 + (days & 0xFF), days >> 24 & 0xFF, days >> 48 & 0xFF)
+    if years | days | day < 0:
+        return to
+    minute, second, fraction, stop = day * MINUTES_A_DAY, 0, end, end
+    if end - at != 10:
+        gap, time = get(data, at + 10), _digit_pairs(load8(data, at + 11), _ISO_TIME)
+        hours, minutes, second = time & 0xFF, time >> 24 & 0xFF, time >> 48 & 0xFF
+        if (end - at < 19) | (gap != SPACE) & (gap | LOWER_CASE != _T):
+            return to
+        if (hours > 23) | (minutes > 59) | (second > 60):
+            return to
+        minute += 60 * hours + minutes
+        fraction = at + 19 + ((peek(data, at + 19, end) == POINT) & (at + 20 < end))
+        stop = read_digits(data, fraction, end)[0]
+        if (stop > fraction) != (fraction > at + 19):
+            return to
+        zone = peek(data, stop, end)
+        if (end - stop == 6) & ((zone == PLUS) | (zone == MINUS)):
+            offset = _digit_pairs(peek_word(data, stop + 1, end, 5), _ISO_OFFSET)
+            hours, minutes = offset & 0xFF, offset >> 24 & 0xFF
+            if (hours > 23) | (minutes > 59):
+                return to
+            minute += (60 * hours + minutes) * (1 if zone == MINUS else -1)
+        elif stop + (zone | LOWER_CASE == _Z) != end:
+            return to
+    return put_moment(out, to, minute, second, data, fraction, stop)
+
+
+@routine
+def read_zone(data: Bytes, at: int, end: int) -> tuple[int, int]:
+    """Pass Z, UTC, GMT, +08, +0800, +08:00 or UTC+8, if it is there: its end, and its minutes."""
+    if peek(data, at, end) | LOWER_CASE == _Z:
+        return at + 1, 0
+    name = peek_word(data, at, end, 3) | _LOWER_3
+    at += 3 * ((name == _UTC) | (name == _GMT))
+    sign = peek(data, at, end)
+    if (sign != PLUS) & (sign != MINUS):
+        return at, 0
+    stop, hours = read_integer(data, at + 1, end)
+    digits, minutes = stop - at - 1, 0
+    if digits == 4:
+        digits, hours, minutes = 2, hours // 100, hours % 100
+    elif peek(data, stop, end) == COLON:
+        colon = stop
+        stop, minutes = read_integer(data, colon + 1, end)
+        digits *= stop - colon == 3
+    if (digits < 1) | (digits > 2) | (hours > 23) | (minutes > 59):
+        return at, 0
+    return stop, (60 * hours + minutes) * (-1 if sign == MINUS else 1)
+
+
+@inline
+def read_half_day(data: Bytes, at: int, end: int) -> int:
+    """The hour at which AM or PM starts, or -1 for other text."""
+    word = peek_word(data, at, end, 2) | _LOWER_2
+    return 0 if word == _AM else 12 if word == _PM else -1
+
+
+@routine
+def _put_with_time(out: Bytes, to: int, day: int, data: Bytes, at: int, end: int) -> int:
+    """Write the key of `day` at the time from `at` on, if any. Returns `to` for other text."""
+    minute, second, fraction, stop = day * MINUTES_A_DAY, 0, at, at
+    if skip_spaces(data, at, end) < end:
+        gap = get(data, at)
+        marked = (gap | LOWER_CASE == _T) | (gap == COMMA) | (gap == COLON)
+        start = skip_spaces(data, at + marked, end)
+        stop, hours = read_integer(data, start, end)
+        if (start == at) | (stop == start) | (stop - start > 2):
+            return to
+        minutes = fields = 0
+        while fields < 2 and peek(data, stop, end) == COLON:
+            start = stop + 1
+            stop, value = read_integer(data, start, end)
+            if stop - start != 2:
+                return to
+            minutes, second = (minutes, value) if fields else (value, 0)
+            fields += 1
+        fraction, mark = stop, peek(data, stop, end)
+        if (
+            (fields == 2)
+            & ((mark == POINT) | (mark == COMMA))
+            & is_digit(peek(data, stop + 1, end))
+        ):
+            fraction += 1
+            stop = read_integer(data, fraction, end)[0]
+        at = skip_spaces(data, stop, end)
+        half = read_half_day(data, at, end)
+        if (half >= 0) & (hours >= 1) & (hours <= 12):
+            at, hours = skip_spaces(data, at + 2, end), hours % 12 + half
+        elif not fields:
+            return to
+        at, offset = read_zone(data, at, end)
+        if (skip_spaces(data, at, end) < end) | (hours > 23) | (minutes > 59) | (second > 60):
+            return to
+        minute += 60 * hours + minutes - offset
+    return put_moment(out, to, minute, second, data, fraction, stop)
+
+
+@routine
+def _read_field(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
+    """A number or a month's name: its end, its value and its width."""
+    stop, value = read_integer(data, at, end)
+    if stop > at:
+        word = peek_word(data, stop, end, 2) | _LOWER_2
+        ordinal = (word == _ST) | (word == _ND) | (word == _RD) | (word == _TH)
+        return stop + 2 * (ordinal & (stop - at <= 2)), value, stop - at
+    stop, value = read_name(data, at, end)
+    return (stop, value, _NAMED) if 0 < value <= DECEMBER else (at, 0, _MISSING)
+
+
+@routine
+def _skip_gap(data: Bytes, at: int, end: int) -> int:
+    byte = peek(data, at, end)
+    marked = (byte == MINUS) | (byte == SLASH) | (byte == POINT) | (byte == COMMA)
+    return skip_spaces(data, at + marked, end)
+
+
+@routine
+def put_date(out: Bytes, to: int, data: Bytes, at: int, end: int, rules: int) -> tuple[int, int]:
+    """Any known spelling. Returns the key's end, or `to` for no date, and a `Kind`."""
+    at = skip_spaces(data, at, end)
+    stop, name = read_name(data, at, end)
+    if DECEMBER < name <= SUNDAY:
+        at = _skip_gap(data, stop, end)
+    first_end, first, first_width = _read_field(data, at, end)
+    second_end, second, second_width = _read_field(data, _skip_gap(data, first_end, end), end)
+    stop, third, third_width = _read_field(data, _skip_gap(data, second_end, end), end)
+    if (first_width == _MISSING) | (second_width == _MISSING):
+        return to, _PLAIN
+    gap = peek(data, first_end, end)
+    in_figures = (first_width > 0) & (second_width > 0)
+    if in_figures and not (
+        ((gap == MINUS) | (gap == SLASH) | (gap == POINT))
+        & (gap == peek(data, second_end, end))
+        & (third_width > 0)
+    ):
+        return to, _PLAIN
+
+    alone = in_figures & (rules & TEXTS != 0) & (skip_spaces(data, stop, end) == end)
+    has_year = (third_width == 2) | (third_width == 4)
+    year = full_year(third) if third_width == 2 else third
+    day, kind = -1, _PLAIN
+    if (first_width == _NAMED) & (second_width == 4) & (third_width == _MISSING):
+        day, stop = day_number(second, first, 1), second_end
+    elif (first_width == 4) & (second_width <= 2) & (third_width > 0) & (third_width <= 2):
+        day = day_number(first, second, third)
+    elif not (has_year & (first_width <= 2) & (second_width <= 2)):
+        return to, _code_or_plain(data, at, end, gap) if in_figures else _PLAIN
+    elif not in_figures:
+        if first_width != second_width:
+            month, date = (first, second) if first_width == _NAMED else (second, first)
+            day = day_number(year, month, date)
+    else:
+        loose = (gap == POINT) & (first_width + second_width < 4)
+        unlikely = (max(first, second) > 31) | (min(first, second) > DECEMBER)
+        if alone & (unlikely | loose & ((third_width == 2) | (year > 2999))):
+            return to, _CODE
+        day_first, month_first = day_number(year, second, first), day_number(year, first, second)
+        kind = _SHORT_DATE if alone & (loose | (third_width == 2)) else _DATE
+        if first != second:
+            kind += (day_first >= 0) + 2 * (month_first >= 0)
+        day = (
+            day_first if month_first < 0 or (day_first >= 0 and rules & DAY_FIRST) else month_first
+        )
+        if (day >= 0) & (kind >= _SHORT_DATE) & (rules & SHORT_DATES == 0):
+            return to, kind
+    key_end = _put_with_time(out, to, day, data, stop, end) if day >= 0 else to
+    if key_end > to:
+        return key_end, kind
+    more_fields = in_figures & (peek(data, stop, end) == gap)
+    return to, _code_or_plain(data, at, end, gap) if more_fields else _PLAIN
+
+
+@routine
+def _code_or_plain(data: Bytes, at: int, end: int, gap: int) -> int:
+    """A code is nothing but digits and one kind of `gap`."""
+    while is_digit(peek(data, at, end)) | (peek(data, at, end) == gap):
+        at += 1
+    return _CODE if skip_spaces(data, at, end) == end else _PLAIN
