@@ -118,6 +118,7 @@ class Transpose:
         return data
 
     def publish(self, attempt, draft):
+        self.hand.enter("publish", attempt)
         draft.rename(self.hand.folder / "output")
 
 
@@ -139,7 +140,7 @@ def run(plan, choice, facts=None, take=None, **options):
         return job.run(plan, take)
 
 
-def run_embedded(folder, store, memory=None):
+def run_embedded(folder, store):
     """For a process of its own, that a test can kill."""
-    choice = ClusterChoice(threads=1, store=store, memory=memory)
+    choice = ClusterChoice(threads=1, store=store)
     run(Transpose(Stagehand(Path(folder))), choice, {"input": "v1"})

@@ -1,0 +1,186 @@
+"""Jobs whose master died: resuming them, adopting them and cleaning up after them."""
+
+import os
+import subprocess
+import sys
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from shuttle.cli.main import run as shuttle
+from shuttle.errors import ClusterError, UsageError
+from shuttle.jobs.journal import DeposedError, History, find_journals, records
+from shuttle.session.cluster import ClusterChoice
+from shuttle.session.job import job_master
+from shuttle.storage import Location
+from tests.jobs.conftest import JobCluster
+from tests.jobs.plans import Transpose, run
+from tests.support.clusters import PATIENCE, wait_until
+
+FACTS = {"input": "v1"}
+ONCE = dict.fromkeys(range(6), 1)
+
+
+def journalled(store, stage):
+    """The tasks of `stage` that the store's one journal has."""
+    for folder in find_journals(Location.parse(store)).values():
+        if (history := History.read(folder)) and stage in history.stages:
+            return set(history.stages[stage].done)
+    return set()
+
+
+@pytest.fixture
+def interrupt(hand, store, background):
+    """Runs a job until only one task of a stage is left, and closes its scheduler."""
+
+    def interrupt(stage):
+        hand.hold(stage, 5)
+        with JobCluster(store, 2) as cluster:
+            job = background(cluster.job, Transpose(hand), facts=FACTS)
+            hand.wait_for(stage, 5)
+            wait_until(lambda: len(journalled(store, stage)) == 5)
+            cluster.run(cluster.scheduler.close())
+            with pytest.raises(ClusterError):
+                job.result(PATIENCE)
+        hand.let_go()
+
+    return interrupt
+
+
+@pytest.fixture
+def kill_embedded(hand, store):
+    """Runs an embedded job in a process until it reaches a task, and kills that process."""
+
+    def kill(stage, task):
+        hand.hold(stage, task)
+        code = f"import tests.jobs.plans as p; p.run_embedded('{hand.folder}', '{store}')"
+        with ExitStack() as stack:
+            root = Path(__file__).parents[2]
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", code], cwd=root))
+            stack.callback(process.kill)
+            hand.wait_for(stage, task)
+            wait_until(lambda: len(journalled(store, stage)) == task)
+        hand.let_go()
+
+    return kill
+
+
+def resume(plan, store, facts=FACTS):
+    return run(plan, ClusterChoice(threads=1, store=str(store)), facts, resume=True)
+
+
+@pytest.mark.parametrize("stage", ["map", "reduce"])
+def test_resume_does_only_what_was_not_committed_with_the_plan_of_the_journal(
+    interrupt, start_cluster, hand, store, stage
+):
+    interrupt(stage)
+    plan = Transpose(hand)
+    result, report = start_cluster().job(replace(plan, size=3), facts=FACTS, resume=True)
+    assert result == plan.expected
+    assert hand.runs("map") + hand.runs("reduce") == {**dict.fromkeys(range(5), 2), 5: 3}
+    assert (report.tasks[stage].resumed, report.tasks[stage].scheduled) == (5, 1)
+    assert hand.outputs() == ["output"]
+    assert list(store.iterdir()) == []
+
+
+@pytest.mark.parametrize(("stage", "reduced"), [("map", ONCE), ("reduce", {**ONCE, 3: 2})])
+def test_after_kill_9_the_maps_that_were_only_in_memory_run_again(
+    kill_embedded, hand, store, stage, reduced
+):
+    kill_embedded(stage, 3)
+    before, plan = hand.runs("map"), Transpose(hand)
+    assert resume(plan, store)[0] == plan.expected
+    assert hand.runs("map") - before == ONCE
+    assert all(hand.runs("reduce")[task] == 1 for task in range(3))
+    assert hand.runs("reduce")[3] >= reduced[3]
+    assert hand.outputs() == ["output"]
+    assert list(store.iterdir()) == []
+
+
+def test_lost_maps_that_nothing_will_read_do_not_run_again(kill_embedded, hand, store):
+    kill_embedded("publish", 0)
+    plan = Transpose(hand)
+    assert resume(plan, store)[0] == plan.expected
+    assert hand.runs("map") == hand.runs("reduce") == ONCE
+
+
+def test_resume_names_what_changed_and_keeps_the_journal(interrupt, hand, store):
+    interrupt("map")
+    with pytest.raises(UsageError, match="input was v1 and is now v2; --reverse is new"):
+        resume(Transpose(hand), store, {"input": "v2", "--reverse": "True"})
+    assert resume(Transpose(hand), store)[1].tasks["map"].resumed == 5
+
+
+def test_resume_refuses_a_job_that_is_still_running(cluster, hand, store):
+    hand.hold("map", 0)
+    cluster.job(Transpose(hand), facts=FACTS, detach=True)
+    with pytest.raises(UsageError, match="still running"):
+        resume(Transpose(hand), store)
+
+
+def test_with_nothing_to_resume_the_job_runs_and_says_so(hand, store):
+    result, report = resume(Transpose(hand), store)
+    assert result == Transpose(hand).expected
+    assert "nothing to resume" in report.notes[0]
+
+
+def test_after_a_reboot_the_output_is_written_again(interrupt, hand, store):
+    interrupt("reduce")
+    (claim,) = store.glob("*.job/claims/*")
+    (record,) = records.decode(claim.read_bytes(), claim)
+    claim.write_bytes(records.encode([record | {"boot": "earlier"}]))
+    report = resume(Transpose(hand), store)[1]
+    assert (report.tasks["map"].resumed, report.tasks["reduce"].resumed) == (6, 0)
+    assert hand.outputs() == ["output"]
+
+
+def test_a_master_adopts_the_unfinished_jobs_in_its_store(interrupt, start_cluster, hand):
+    interrupt("reduce")
+    master = job_master(start_cluster().client)
+    (job,) = master.ask_sync("adopt")
+    assert master.ask_sync("wait", job).result == Transpose(hand).expected
+    assert hand.runs("map") == ONCE
+
+
+def test_a_deposed_master_leaves_the_job_to_its_successor(start_cluster, hand, store):
+    old, new, plan = start_cluster(), start_cluster(), Transpose(hand)
+    hand.hold("reduce", 5)
+    job = old.job(plan, detach=True)[1].job
+    wait_until(lambda: len(journalled(store, "reduce")) == 5)
+    successor = job_master(new.client)
+    assert successor.ask_sync("adopt") == []
+    assert successor.ask_sync("adopt", None, True) == [job]
+    hand.wait_for("reduce", 5, attempts=2)
+    hand.let_go()
+    assert isinstance(job_master(old.client).ask_sync("wait", job).status.error, DeposedError)
+    assert successor.ask_sync("wait", job).result == plan.expected
+    assert hand.runs("publish") == {0: 1}
+    assert hand.outputs() == ["output"]
+
+
+def test_clean_undoes_dead_jobs_and_spares_live_ones(interrupt, start_cluster, hand, store, capsys):
+    interrupt("reduce")
+    dead = {*store.iterdir(), *hand.folder.glob("output*")}
+    hand.hold("map", 0)
+    cluster = start_cluster()
+    live = cluster.job(Transpose(hand), detach=True)[1].job
+
+    for flags in (["--dry-run"], ["--older-than", "1h"]):
+        assert shuttle(["clean", "-T", str(store), *flags]) == 0
+        assert all(path.exists() for path in dead)
+    assert capsys.readouterr().out.count("Would remove job test-") == 1
+    assert shuttle(["clean", "-T", str(store)]) == 0
+    assert not any(path.exists() for path in dead)
+    hand.let_go()
+    assert job_master(cluster.client).ask_sync("wait", live).status.state == "succeeded"
+
+
+def test_a_dead_job_is_swept_after_the_retention_time(interrupt, start_cluster, hand, store):
+    interrupt("reduce")
+    (claim,) = store.glob("*.job/claims/*")
+    os.utime(claim, (0, 0))
+    start_cluster().job(Transpose(hand))
+    wait_until(lambda: not claim.parents[1].exists())
+    assert hand.outputs() == ["output"]
