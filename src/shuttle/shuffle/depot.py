@@ -1,5 +1,6 @@
 """One shuffle's data as one worker sees it: in its memory, and in the store of its site."""
 
+import logging
 import secrets
 import time
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from functools import cached_property
 import numpy as np
 
 from shuttle import storage
-from shuttle.errors import InputError, ShuttleError, StoreError, StoreFullError
+from shuttle.errors import InputError, StoreError, StoreFullError
 from shuttle.shuffle import store
 from shuttle.shuffle.blocks import Batch, Bytes, Entries
 from shuttle.shuffle.catalog import Catalog, segment_name
@@ -21,6 +22,8 @@ from shuttle.shuffle.messages import Holding, Problem, Shuffle, check_name
 from shuttle.shuffle.segment import write_segment
 from shuttle.shuffle.shelf import aligned_shelf, is_in_memory, memory_shelf
 from shuttle.sizes import format_size
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,7 +71,9 @@ class Depot:
         try:
             self._enter_store()
             self.problem = None
-        except ShuttleError as error:
+        except Exception as error:  # an fsspec store can fail in ways of its own
+            if not (self.problem or self._sealed):
+                logger.warning("Taking no blocks of shuffle %s for now: %s", self.shuffle.id, error)
             self.problem = Problem(str(error), isinstance(error, StoreFullError))
             self.site = self.site or ""
 
@@ -100,7 +105,12 @@ class Depot:
         partitions = batch.entries["partition"]
         first, last = int(partitions.min()), int(partitions.max())
         shelf = aligned_shelf(first) if self.shuffle.aligned else self._resources.id
-        if self.shuffle.settings.in_memory and self.memory.keep(memory_shelf(shelf), batch):
+        settings = self.shuffle.settings
+        if (
+            settings.in_memory
+            and not settings.keep
+            and self.memory.keep(memory_shelf(shelf), batch)
+        ):
             holding = Holding(self._resources.id, memory_shelf(shelf), first, last)
         else:
             self._write(shelf, batch)

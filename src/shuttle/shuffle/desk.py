@@ -7,6 +7,7 @@ from collections.abc import Container
 from contextlib import suppress
 
 from shuttle import rpc
+from shuttle.errors import ClusterError
 from shuttle.shuffle.messages import Commit, Contacts, Holding, ReadPlan, Report, Route, Shuffle
 from shuttle.shuffle.roster import LISTED, RETIRING, SILENT
 from shuttle.shuffle.state import MasterState
@@ -25,8 +26,10 @@ class Desk(rpc.Endpoint):
     def hear(self, report: Report) -> tuple[list[Shuffle], dict[int, bool]]:
         if report.address not in self._members:  # a heartbeat can trail a worker's removal
             return [], {}
+        version = self._state.roster.version
         reply = self._state.hear(report, time.monotonic())
-        self.wake()
+        if self._state.roster.version != version:
+            self.wake()
         return reply
 
     def wake(self) -> None:
@@ -66,10 +69,13 @@ class Desk(rpc.Endpoint):
             logger.info("A push to %s failed: %s", address, complaint)
             self._state.roster.penalize(address, complaint, time.monotonic())
 
-    def leave(self, address: str) -> list[tuple[Shuffle, Contacts]]:
+    async def leave(self, address: str) -> list[tuple[Shuffle, Contacts]]:
         """Retire a worker. Gives the shuffles whose site it is the last of, and who stays."""
         roster = self._state.roster
         roster.set_retiring(address, True, time.monotonic())
+        for shuffle in self._state.shuffles:
+            with suppress(ClusterError):  # it has ended meanwhile
+                await self.settle(shuffle)
         sites = roster.members[address].report.sites if address in roster.members else {}
         duties = []
         for shuffle in self._state.shuffles:

@@ -17,6 +17,26 @@ T = TypeVar("T")
 _CHECK_INTERVAL = 0.02  # a killed attempt must stop within 100 ms
 
 
+async def ask_while_alive(
+    ref: rpc.Ref, method: str, *args: object, patience: float, timeout: float | None = None
+) -> Any:
+    """Ask, but give up if the endpoint shows no life for `patience` seconds.
+
+    So a stopped process is soon told from one that is only slow to do what was asked.
+    """
+    answer = asyncio.ensure_future(ref.ask(method, *args, timeout=timeout))
+    try:
+        while not (await asyncio.wait([answer], timeout=patience / 4))[0]:
+            try:
+                await ref.drain(patience)
+            except ClusterError:
+                if not answer.done():
+                    raise
+        return answer.result()
+    finally:
+        answer.cancel()
+
+
 @dataclass(frozen=True)
 class Link:
     node: rpc.Node
@@ -62,23 +82,11 @@ class Link:
     async def ask(
         self, address: str, method: str, *args: object, patience: float, timeout: float | None
     ) -> Any:
-        """Ask a worker about this shuffle, and give up if it shows no life for `patience` seconds.
-
-        So a stopped worker is soon told from one that is only slow to do what was asked.
-        """
-        worker = self.node.ref(address, WORKER)
-        answer = asyncio.ensure_future(worker.ask(method, self.shuffle, *args, timeout=timeout))
-        try:
-            while not (await asyncio.wait([answer], timeout=patience / 4))[0]:
-                try:
-                    if address != self.node.address:
-                        await worker.drain(patience)
-                except ClusterError:
-                    if not answer.done():
-                        raise
-            return answer.result()
-        finally:
-            answer.cancel()
+        """Ask a worker about this shuffle."""
+        worker, args = self.node.ref(address, WORKER), (self.shuffle, *args)
+        if address == self.node.address:
+            return await worker.ask(method, *args, timeout=timeout)
+        return await ask_while_alive(worker, method, *args, patience=patience, timeout=timeout)
 
     async def ask_site(
         self, addresses: Sequence[str], method: str, *args: object, patient: bool = True

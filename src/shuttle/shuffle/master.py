@@ -5,7 +5,6 @@ import logging
 import secrets
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler, SchedulerPlugin
@@ -17,8 +16,9 @@ from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.shuffle import store
 from shuttle.shuffle.desk import Desk
 from shuttle.shuffle.ledger import AlignedLedger
-from shuttle.shuffle.link import Link
+from shuttle.shuffle.link import Link, ask_while_alive
 from shuttle.shuffle.messages import MASTER, WORKER, Commit, Shuffle, Totals
+from shuttle.shuffle.roster import SILENT
 from shuttle.shuffle.state import MasterState
 from shuttle.shuffle.status import Status, describe
 
@@ -115,7 +115,7 @@ class ShuffleMaster:
         if not isinstance(ledger, AlignedLedger):
             raise UsageError(f"shuffle {id} is not aligned, so it can only be closed as a whole")
         ledger.release(partition)
-        if not self.settings.keep or self.settings.in_memory:
+        if not self.settings.keep:
             # Any of them may have its segments open, which would keep the space in use.
             for address in self.state.roster.members:
                 self._worker(address).send("release", ledger.shuffle, partition)
@@ -127,11 +127,17 @@ class ShuffleMaster:
         if shuffle is None:
             return
         self._desk.wake()
-        sites: dict[str | None, list[str]] = {}
-        for address, member in self.state.roster.members.items():
-            sites.setdefault(member.report.sites.get(shuffle.token), []).append(address)
-        dropped = await asyncio.gather(*(self._drop(shuffle, delete, s) for s in sites.values()))
-        if delete and not (dropped and all(dropped)):
+        drops = {
+            address: asyncio.create_task(self._drop(shuffle, address, delete))
+            for address in self.state.roster.members
+        }
+        for drop in drops.values():
+            self._dropping.add(drop)
+            drop.add_done_callback(self._dropping.discard)
+        # One worker can delete for its whole site, so a stopped one need not hold this up.
+        sites = self.state.roster.contacts(shuffle, without=(SILENT,)).values() or [tuple(drops)]
+        dropped = await asyncio.gather(*(_any(drops[a] for a in site) for site in sites))
+        if delete and not all(dropped):
             await asyncio.to_thread(_delete, shuffle)
 
     def exclude(self, names: Iterable[str]) -> None:
@@ -146,33 +152,22 @@ class ShuffleMaster:
         self.state.roster.remove(address)
         self._desk.wake()
 
-    async def _drop(self, shuffle: Shuffle, delete: bool, addresses: list[str]) -> bool:
-        """Tell all the workers of a site, but wait only for the first: one may be stopped."""
-        link, patience = Link(self._node, shuffle), self.settings.patience
-
-        async def drop(address: str) -> bool:
-            with suppress(ClusterError):
-                await link.ask(address, "drop", delete, patience=patience, timeout=None)
-                return True
-            return False
-
-        drops = [asyncio.create_task(drop(address)) for address in addresses]
-        for task in drops:
-            self._dropping.add(task)
-            task.add_done_callback(self._dropping.discard)
-        for dropped in asyncio.as_completed(drops):
-            if await dropped:
-                return True
-        return False
+    async def _drop(self, shuffle: Shuffle, address: str, delete: bool) -> bool:
+        worker, patience = self._worker(address), self.settings.patience
+        try:
+            await ask_while_alive(worker, "drop", shuffle, delete, patience=patience)
+        except ClusterError:
+            return False  # if it wakes, the answer to its heartbeat tells it
+        return True
 
     async def _evacuate(self, address: str) -> bool:
         if address not in self.state.roster.members:
             return True
         self.state.roster.set_retiring(address, True, time.monotonic())
         try:
-            await self._worker(address).ask("evacuate")
-        except (rpc.PeerLostError, rpc.UnknownEndpointError):
-            pass  # it has gone already
+            await ask_while_alive(self._worker(address), "evacuate", patience=self.settings.silence)
+        except (rpc.PeerLostError, rpc.UnknownEndpointError, rpc.AskTimeoutError):
+            pass  # as good as gone already
         except ShuttleError as error:
             logger.warning("Not retiring %s, whose blocks have nowhere to go: %s", address, error)
             return False
@@ -204,6 +199,13 @@ class _Departures(SchedulerPlugin):
     async def before_close(self) -> None:
         # With no master to ask, workers that close with the cluster hand nothing to each other.
         await self._master.stop()
+
+
+async def _any(tasks: Iterable[asyncio.Task[bool]]) -> bool:
+    for task in asyncio.as_completed(list(tasks)):
+        if await task:
+            return True
+    return False
 
 
 def _delete(shuffle: Shuffle) -> None:

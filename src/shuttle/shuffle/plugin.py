@@ -143,7 +143,7 @@ class _Keeper:
                 if since >= settings.retention / _RENEWALS_PER_RETENTION:
                     self._swept[root] = time.monotonic()
                     sweep(root, settings.retention, live)
-        except ShuttleError as error:
+        except Exception as error:  # the probes, which report a bad store, must go on
             logger.debug("Could not sweep: %s", error)
 
     def _probe_is_due(self, depot: Depot) -> bool:

@@ -64,21 +64,17 @@ def _lost_maps(
     return tuple(np.flatnonzero(sums != digests).tolist())
 
 
-async def hand_over(link: Link, depot: Depot, staying: Contacts) -> bool:
+async def hand_over(link: Link, depot: Depot, staying: Contacts) -> set[int]:
     """Push the blocks that no `staying` site has to those sites.
 
-    Gives whether the depot's folder is now of no use to anyone.
+    Gives the segments that are now of no use to anyone.
     """
     own, elsewhere = await asyncio.gather(
         asyncio.to_thread(depot.inventory), _inventories(link, staying)
     )
-    others = _all_rows(elsewhere)
-    safe = await asyncio.to_thread(_identities, others)
+    safe = await asyncio.to_thread(lambda: _identities(_all_rows(elsewhere)))
     courier = Courier(link, await link.master.ask("route", link.shuffle))
-    shared = False
     for shelf, rows in own.items():
-        # The same segment in two places means one store that was taken for two.
-        shared |= bool(np.isin(rows["segment"], others["segment"]).any())
         rows = rows[~np.isin(_identities(rows), safe)]
         requests = np.cumsum(rows["length"]) // link.shuffle.settings.request_size
         for part in np.split(rows, np.flatnonzero(np.diff(requests)) + 1):
@@ -86,7 +82,12 @@ async def hand_over(link: Link, depot: Depot, staying: Contacts) -> bool:
             for request, destination in courier.address(batch) if batch.buffers else ():
                 holdings = await courier.deliver(request, destination)
                 await link.master.ask("hold", link.shuffle, holdings)
-    return not shared
+    # A segment that is in two places shows that one store was taken for two.
+    return segments_of(own).difference(*map(segments_of, elsewhere.values()))
+
+
+def segments_of(inventory: Inventory) -> set[int]:
+    return {s for rows in inventory.values() for s in np.unique(rows["segment"]).tolist()}
 
 
 def _identities(rows: Entries) -> NDArray[np.uint64]:

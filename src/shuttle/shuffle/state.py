@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from shuttle.errors import ClusterError, UsageError
 from shuttle.settings.shuffle import ShuffleSettings
@@ -19,11 +20,18 @@ from shuttle.shuffle.messages import (
 from shuttle.shuffle.roster import Group, Roster
 
 
+class _Survey(NamedTuple):
+    version: int  # of the roster
+    settled: bool
+    contacts: Contacts
+
+
 @dataclass
 class _Open:
     ledger: Ledger
     wanted: Group
     group: Group | None = None
+    survey: _Survey | None = None
     route: Route | None = None
     route_version: int = -1
 
@@ -33,7 +41,6 @@ class MasterState:
         self.roster = Roster(settings)
         self._open: dict[str, _Open] = {}
         self._endings = Endings()
-        self._contacts: dict[int, tuple[int, Contacts]] = {}
 
     @property
     def shuffles(self) -> list[Shuffle]:
@@ -59,7 +66,6 @@ class MasterState:
         if id not in self._open:
             return None
         shuffle = self._open.pop(id).ledger.shuffle
-        self._contacts.pop(shuffle.token, None)
         self._endings.add(shuffle, delete)
         return shuffle
 
@@ -90,18 +96,19 @@ class MasterState:
 
     def settled(self, shuffle: Shuffle) -> bool:
         """Whether a route or a plan made now would take every site into account."""
-        self.current(shuffle)
-        known = self._contacts.get(shuffle.token)
-        if known is None or known[0] != self.roster.version:
-            if not self.roster.surveyed(shuffle):
-                return False
-            self._contacts[shuffle.token] = self.roster.version, self.roster.contacts(shuffle)
-        return True
+        return self._survey(shuffle).settled
 
     def contacts(self, shuffle: Shuffle) -> Contacts:
-        if self.settled(shuffle):
-            return self._contacts[shuffle.token][1]
-        return self.roster.contacts(shuffle)
+        return self._survey(shuffle).contacts
+
+    def _survey(self, shuffle: Shuffle) -> _Survey:
+        self.current(shuffle)
+        entry, roster = self._open[shuffle.id], self.roster
+        if entry.survey is None or entry.survey.version != roster.version:
+            entry.survey = _Survey(
+                roster.version, roster.surveyed(shuffle), roster.contacts(shuffle)
+            )
+        return entry.survey
 
     def route(self, shuffle: Shuffle) -> Route:
         self.current(shuffle)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuttle import rpc
-from shuttle.errors import ShuttleError
+from shuttle.errors import ShuttleError, StoreError
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.shuffle import recovery
 from shuttle.shuffle.blocks import Batch, Bytes, Entries
@@ -17,7 +17,7 @@ from shuttle.shuffle.depot import Depot, Resources
 from shuttle.shuffle.depots import Depots
 from shuttle.shuffle.gauges import Credits
 from shuttle.shuffle.intake import Intake
-from shuttle.shuffle.link import Link
+from shuttle.shuffle.link import Link, ask_while_alive
 from shuttle.shuffle.messages import MASTER, Contacts, Holding, Shuffle, Winners
 
 logger = logging.getLogger(__name__)
@@ -43,7 +43,7 @@ class ShuffleWorker(rpc.Endpoint):
         self.news = asyncio.Event()  # something that the master should hear at once
         self._node = node
         self._settings = settings
-        self._handed_over: set[int] = set()
+        self._handed_over: dict[int, set[int]] = {}  # segments, by token
         self._closing: set[asyncio.Task[None]] = set()
 
     async def join(self, shuffle: Shuffle) -> None:
@@ -102,15 +102,15 @@ class ShuffleWorker(rpc.Endpoint):
         if self._settings.in_memory or not any(self.depots):
             return
         master = self._node.ref(rpc.SCHEDULER, MASTER)
-        duties = await master.ask("leave", self._node.address, timeout=self._settings.silence)
-        for shuffle, staying in duties:
+        address, patience = self._node.address, self._settings.silence
+        for shuffle, staying in await ask_while_alive(master, "leave", address, patience=patience):
             try:
                 depot = self.depots.get(shuffle)
-                if await recovery.hand_over(self._link(depot), depot, staying):
-                    self._handed_over.add(shuffle.token)
-            except ShuttleError:
+                spent = await recovery.hand_over(self._link(depot), depot, staying)
+                self._handed_over[shuffle.token] = spent
+            except ShuttleError as error:
                 if await master.ask("is_open", shuffle):
-                    raise
+                    raise StoreError(f"cannot hand over shuffle {shuffle.id}: {error}") from None
 
     def stay(self) -> None:
         """Take pushes again, as the retirement was called off."""
@@ -118,9 +118,11 @@ class ShuffleWorker(rpc.Endpoint):
         self._handed_over.clear()
 
     async def shut_down(self) -> None:
-        """Let go of every shuffle. Its data stays, for other workers or a resumed job."""
+        """Let go of every shuffle. Data not handed over stays, for other workers or a resume."""
         for depot in self.depots:
-            await self.drop(depot.shuffle, depot.shuffle.token in self._handed_over)
+            spent = self._handed_over.get(depot.shuffle.token)
+            abandoned = spent is not None and await asyncio.to_thread(_has_only, depot, spent)
+            await self.drop(depot.shuffle, delete=abandoned)
         await asyncio.gather(*self._closing)
         self.intake.close()
 
@@ -131,6 +133,14 @@ class ShuffleWorker(rpc.Endpoint):
 
     def _link(self, depot: Depot) -> Link:
         return Link(self._node, depot.shuffle, depot=depot, counters=self.resources.counters)
+
+
+def _has_only(depot: Depot, segments: set[int]) -> bool:
+    """False if another worker has come to the site since `segments` were handed over."""
+    try:
+        return recovery.segments_of(depot.inventory()) <= segments
+    except ShuttleError:
+        return False
 
 
 def _close(depot: Depot) -> None:

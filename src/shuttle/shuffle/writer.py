@@ -1,12 +1,13 @@
 """One map attempt's way into a shuffle."""
 
+import math
 import secrets
 from collections import deque
 from concurrent.futures import Future
 
 import numpy as np
 
-from shuttle.errors import ClusterError, UsageError
+from shuttle.errors import ClusterError, StoreFullError, UsageError
 from shuttle.shuffle.blocks import (
     CODECS,
     ENTRY,
@@ -21,6 +22,7 @@ from shuttle.shuffle.blocks import (
 from shuttle.shuffle.courier import Courier
 from shuttle.shuffle.link import Link
 from shuttle.shuffle.messages import Commit, Holding, widen
+from shuttle.sizes import MIB, format_size
 
 _COLUMNS = ("partition", "run", "sequence", "length", "raw_length", "checksum", "codec")
 _MOST_BLOCKS_PER_BATCH = 1 << 15  # tiny blocks cost more in objects than in bytes
@@ -38,7 +40,11 @@ class Writer:
         self.map = map
         self.attempt = secrets.randbits(63) + 1  # 0 stands for no attempt
         self._link = link
-        self._settings = shuffle.settings
+        self._settings = settings = shuffle.settings
+        # A small budget for buffers must also hold for those that have yet to reach a worker.
+        share = max(settings.memory // 4, MIB) if settings.memory else math.inf
+        self._request_size = min(settings.request_size, share)
+        self._most_in_flight = min(settings.bytes_in_flight, share)
         self._codec = CODECS.index(shuffle.settings.compression)
         self._partitions = range(map, map + 1) if shuffle.aligned else range(shuffle.partitions)
         self._tallies = np.zeros((len(self._partitions), 3), np.uint64)
@@ -78,10 +84,7 @@ class Writer:
         self._rows += records, size
         self._blocks.append(block)
         self._unsent += len(block)
-        if (
-            self._unsent >= self._settings.request_size
-            or len(self._blocks) >= _MOST_BLOCKS_PER_BATCH
-        ):
+        if self._unsent >= self._request_size or len(self._blocks) >= _MOST_BLOCKS_PER_BATCH:
             self._flush()
 
     def finish(self) -> Commit:
@@ -145,14 +148,17 @@ class Writer:
 
     def _send(self, batch: Batch) -> None:
         link = self._link
-        self._courier = self._courier or Courier(link, link.ask_master("route", link.shuffle))
+        try:
+            self._courier = self._courier or Courier(link, link.ask_master("route", link.shuffle))
+        except StoreFullError as error:
+            raise StoreFullError(f"no room for {format_size(batch.nbytes)}, as {error}") from None
         for request, destination in self._courier.address(batch):
             nbytes = request.nbytes
-            self._land(self._settings.bytes_in_flight - nbytes)
+            self._land(self._most_in_flight - nbytes)
             self._flights.append((link.start(self._courier.deliver(request, destination)), nbytes))
             self._in_flight += nbytes
 
-    def _land(self, most: int) -> None:
+    def _land(self, most: float) -> None:
         """Collect the pushes that are done, and wait until at most `most` bytes are in flight."""
         flights = self._flights
         while flights and (most <= 0 or self._in_flight > most or flights[0][0].done()):

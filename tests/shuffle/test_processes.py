@@ -1,0 +1,56 @@
+"""Workers as real processes, stopped and killed by signals."""
+
+import pytest
+
+from tests.shuffle.service import contents, segments
+from tests.support.clusters import HTTP_FLAGS, LOOPBACK, Process, wait_until
+
+
+@pytest.fixture
+def spawn():
+    processes = []
+
+    def spawn(service, store):
+        flags = "--host", LOOPBACK, "--no-nanny", "--no-dashboard", "--nthreads", 1, *HTTP_FLAGS
+        env = {"DASK_SHUTTLE__WORKER__STORE": str(store)}
+        process = Process("dask-worker", service.address, *flags, env=env)
+        processes.append(process)
+        process.address = process.expect(r"Start worker at: +(\S+)")[1]
+        wait_until(lambda: process.address in service.members)
+        return process
+
+    yield spawn
+    for process in processes:
+        process.kill()
+
+
+def test_a_stopped_worker_is_passed_over_and_tidies_up_when_it_wakes(start, spawn, tmp_path):
+    service = start(sites="ab", partitions_per_worker=1, patience="300ms", silence=2, penalty=1)
+    sleeper = spawn(service, tmp_path / "c")
+    shuffle = service.open(maps=4, partitions=3)
+    wait_until(lambda: not service.exclusion(sleeper))
+    service.write(shuffle, maps=[0, 1])
+    assert segments(tmp_path / "c")
+
+    sleeper.pause()
+    service.write(shuffle, maps=[2, 3])
+    for host in (*service.workers, service.client):
+        service.check(host, shuffle)
+    wait_until(lambda: service.exclusion(sleeper) == "silent")
+    service.call("close", "test")
+    assert segments(tmp_path / "c")
+
+    sleeper.resume()
+    wait_until(lambda: not service.exclusion(sleeper) and not contents(tmp_path, "shuttle-*"))
+    again = service.open(maps=1, partitions=3)
+    service.write(again)
+    service.check(service.client, again)
+
+
+def test_what_a_killed_worker_acknowledged_is_read_from_the_shared_store(start, spawn, tmp_path):
+    service = start(workers=0)
+    victim = spawn(service, tmp_path)
+    shuffle = service.open(maps=2, partitions=2)
+    service.write(shuffle, hosts=[service.client])
+    victim.kill()
+    service.check(service.join(), shuffle)
