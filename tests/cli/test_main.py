@@ -54,9 +54,9 @@ def outcome(process: subprocess.Popen[str]) -> tuple[int, str, str]:
     return process.returncode, out, err
 
 
-def complaints(done: subprocess.CompletedProcess[bytes]) -> list[bytes]:
+def complaints(stderr: bytes) -> list[bytes]:
     """Standard error, less the notice that a first run gives."""
-    return [line for line in done.stderr.splitlines() if b"compiling kernels" not in line]
+    return [line for line in stderr.splitlines() if b"compiling kernels" not in line]
 
 
 def test_the_version_is_printed(capsys):
@@ -78,7 +78,7 @@ def test_an_unknown_command_is_named(capsys):
 
 def test_standard_input_is_sorted_to_standard_output():
     done = subprocess.run([*SHUTTLE, "sort"], input=b"b\n\xff\na", capture_output=True)
-    assert (done.returncode, done.stdout, complaints(done)) == (0, b"a\nb\n\xff\n", [])
+    assert (done.returncode, done.stdout, complaints(done.stderr)) == (0, b"a\nb\n\xff\n", [])
 
 
 def test_a_small_sort_loads_no_cluster_or_store_library(tmp_path):
@@ -96,7 +96,7 @@ def test_a_closed_pipe_ends_the_process_silently(tmp_path):
     os.close(reader)
     done = subprocess.run([*SHUTTLE, "sort", tmp_path / "in"], stdout=writer, stderr=PIPE)
     os.close(writer)
-    assert (done.returncode, complaints(done)) == (-signal.SIGPIPE, [])
+    assert (done.returncode, complaints(done.stderr)) == (-signal.SIGPIPE, [])
 
 
 @pytest.mark.parametrize("flag", ["-r", "--help"])
@@ -104,7 +104,7 @@ def test_a_full_standard_output_is_an_error_with_no_traceback(flag):
     with open("/dev/full", "wb") as full:
         done = subprocess.run([*SHUTTLE, "sort", flag], input=b"a\n", stdout=full, stderr=PIPE)
     assert done.returncode == 2
-    (message,) = complaints(done)
+    (message,) = complaints(done.stderr)
     assert message.startswith(b"shuttle: ")
     assert message.endswith(b"No space left on device")
 
@@ -148,3 +148,22 @@ def test_a_bug_shows_its_traceback_and_is_not_taken_for_disorder(probe):
     status, _, err = outcome(probe("1 / 0"))
     assert status == 2
     assert "ZeroDivisionError" in err
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGPIPE])
+def test_a_sort_stopped_while_it_writes_leaves_no_scratch(tmp_path, number):
+    store = tmp_path / "store"
+    store.mkdir()
+    (tmp_path / "in").write_bytes(b"".join(b"line %d\n" % n for n in range(300_000)))
+    command = [*SHUTTLE, "sort", tmp_path / "in", "--chunk-size=1M", "-S1M", "-T", store]
+    with subprocess.Popen(command, stdout=PIPE, stderr=PIPE) as process:
+        # The output is more than a pipe holds, so the sort cannot end by itself.
+        assert process.stdout.readline() == b"line 0\n"
+        assert list(store.iterdir())
+        if number == signal.SIGPIPE:
+            process.stdout.close()
+        else:
+            process.send_signal(number)
+        assert complaints(process.stderr.read()) == []
+    assert process.returncode == -number
+    assert not list(store.iterdir())

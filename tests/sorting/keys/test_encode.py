@@ -120,6 +120,18 @@ def test_rounded_numbers_among_many_get_the_keys_of_equal_decimals():
     assert encode(KeyType.GENERAL_NUMERIC, mixed) == encode(KeyType.GENERAL_NUMERIC, decimal)
 
 
+def test_a_decimal_ties_with_the_long_double_that_it_rounds_to():
+    random = Random(0)
+    # The short ones include those that lie exactly halfway between two long doubles.
+    texts = [b"%de%d" % (digits, power) for digits in (1, 3, 9) for power in range(60)]
+    for _ in range(EXAMPLES):
+        digits = random.randrange(10 ** random.choice([18, 19, 20, 33, 34, 35]))
+        texts.append(b"%de%d" % (digits, random.randint(-400, 400)))
+    values = [ORACLES["g"](text)[1] for text in texts]
+    exact = [b"%#xp-%d" % (value.numerator, value.denominator.bit_length() - 1) for value in values]
+    assert encode(KeyType.GENERAL_NUMERIC, texts) == encode(KeyType.GENERAL_NUMERIC, exact)
+
+
 def test_common_numbers_fit_in_five_bytes():
     texts = [b"0", b"4294967295", b"-4294967295", b"999999.99"]
     assert max(map(len, encode(KeyType.NUMERIC, texts))) == 5
