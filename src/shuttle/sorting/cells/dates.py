@@ -60,7 +60,7 @@ def day_number(year: int, month: int, day: int) -> int:
     if (day < 1) | (day > get(_MONTH_LENGTHS, month) + (leap & (month == 2))):
         return -1
     past = year - (month <= 2)
-    return 365 * year + past // 4 - past // 100 + past // 400 + get(_DAYS_BEFORE, month) + day
+    return 365 * year + past // 4 - past // 100 + past // 400 + int(get(_DAYS_BEFORE, month)) + day
 
 
 @inline

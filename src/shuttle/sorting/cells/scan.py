@@ -37,13 +37,13 @@ _NO_BREAK, _NARROW, _THIN = packed("\u00a0"), packed("\u202f"), packed("\u2009")
 @inline
 def peek(data: Bytes, at: int, end: int) -> int:
     """The byte at `at`, or 0 from the `end` on."""
-    return get(data, at) & -int(at < end)
+    return int(get(data, at)) & -int(at < end)
 
 
 @inline
 def peek_word(data: Bytes, at: int, end: int, width: int) -> int:
     """The next `width` bytes, or 0 if there are fewer."""
-    return load8(data, at) & ((1 << 8 * width) - 1) & -int(at + width <= end)
+    return int(load8(data, at)) & ((1 << 8 * width) - 1) & -int(at + width <= end)
 
 
 @inline
@@ -69,9 +69,11 @@ def space_width(data: Bytes, at: int, end: int) -> int:
 
 @routine
 def skip_spaces(data: Bytes, at: int, end: int) -> int:
-    while width := space_width(data, at, end):
+    while True:
+        width = space_width(data, at, end)
+        if not width:
+            return at
         at += width
-    return at
 
 
 @routine
