@@ -1,14 +1,16 @@
 """Repeated, late and rival attempts, and epochs: one outcome."""
 
 import shutil
+import threading
+import time
 
 import pytest
 
-from shuttle import rpc
+from shuttle import rpc, storage
 from shuttle.errors import ClusterError, DataLostError, JobError, StoreFullError
 from shuttle.shuffle import Commit
 from shuttle.shuffle.access import open_writer
-from tests.shuffle.service import LARGE, blocks_of, contents, segments
+from tests.shuffle.service import LARGE, Gate, blocks_of, contents, segments
 from tests.support.clusters import wait_until
 
 
@@ -120,6 +122,28 @@ def test_a_later_epoch_fences_writers_commits_and_deletion(start, tmp_path):
     service.write(new)
     rpc.node(service.client).ref(worker.address, "shuffle-worker").ask_sync("drop", old, True)
     service.check(worker, new)
+
+
+def test_an_id_that_is_used_again_waits_for_the_slowest_deleter(start, monkeypatch, background):
+    service = start()
+    service.write(service.open(maps=1, partitions=1))
+    slow = Gate(storage.remove_tree)
+    deleters = iter([slow, storage.remove_tree])
+    both = threading.Barrier(2)
+
+    def remove_tree(folder):
+        both.wait()
+        next(deleters)(folder)
+
+    monkeypatch.setattr(storage, "remove_tree", remove_tree)
+    service.call("close", "test")
+    with slow.closed():
+        shuffle = service.call("open", "test", maps=2, partitions=1)
+        writing = background(service.write, shuffle)
+        since = time.monotonic()
+        wait_until(lambda: all(m.heard > since + 0.2 for m in service.members.values()))
+    writing.result()
+    service.check(service.client, shuffle)
 
 
 def test_a_deposed_master_cannot_delete_what_its_successor_took_over(start):

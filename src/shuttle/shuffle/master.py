@@ -4,6 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -76,8 +77,7 @@ class ShuffleMaster:
         token = secrets.randbits(63)
         shuffle = Shuffle(id, epoch, token, maps, partitions, aligned, store, self.settings)
         self.state.open(shuffle, (datacenter, cluster))
-        for address in self.state.roster.members:
-            self._worker(address).send("join", shuffle)
+        self._announce(id)
         return shuffle
 
     def commit(self, commit: Commit, repair: bool = False) -> bool:
@@ -131,6 +131,7 @@ class ShuffleMaster:
             address: asyncio.create_task(self._drop(shuffle, address, delete))
             for address in self.state.roster.members
         }
+        self.state.deleting.update([id] * len(drops))
         for drop in drops.values():
             self._dropping.add(drop)
             drop.add_done_callback(self._dropping.discard)
@@ -158,7 +159,16 @@ class ShuffleMaster:
             await ask_while_alive(worker, "drop", shuffle, delete, patience=patience)
         except ClusterError:
             return False  # if it wakes, the answer to its heartbeat tells it
+        finally:
+            self.state.deleting -= Counter([shuffle.id])
+            self._announce(shuffle.id)
         return True
+
+    def _announce(self, id: str) -> None:
+        for shuffle in self.state.shuffles:
+            if shuffle.id == id and id not in self.state.deleting:
+                for address in self.state.roster.members:
+                    self._worker(address).send("join", shuffle)
 
     async def _evacuate(self, address: str) -> bool:
         if address not in self.state.roster.members:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -40,6 +40,7 @@ class Reader:
     def __init__(self, link: Link, partition: int) -> None:
         self.partition = int(partition)
         self._link = link
+        self._copies: Copies | None = None
 
     def runs(self, maps: range | None = None) -> list[Run]:
         """The runs of the winning attempts of `maps`, by (map, run), to be read side by side."""
@@ -49,8 +50,7 @@ class Reader:
         """All blocks, by (map, run, sequence). Each is valid until the next is taken."""
         return (block for run in self._runs(None, side_by_side=False) for block in run)
 
-    @cached_property
-    def _copies(self) -> Copies:
+    def _reconcile(self) -> Copies:
         copies = find_copies(self._link, self.partition, refresh=False)
         if not copies.complete:
             copies = find_copies(self._link, self.partition, refresh=True)
@@ -63,7 +63,7 @@ class Reader:
         return copies
 
     def _runs(self, maps: range | None, side_by_side: bool) -> list[Run]:
-        copies = self._copies
+        copies = self._copies = self._copies or self._reconcile()
         rows = copies.firsts()
         if maps is not None:
             rows = rows[np.isin(copies.rows["map"][rows], np.array(maps))]

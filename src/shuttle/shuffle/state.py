@@ -40,6 +40,8 @@ class MasterState:
     def __init__(self, settings: ShuffleSettings) -> None:
         self.roster = Roster(settings)
         self._open: dict[str, _Open] = {}
+        self.deleting: Counter[str] = Counter()
+        """Workers still deleting, by id. A shuffle that reuses the folder must wait for them."""
         self._endings = Endings()
 
     @property
@@ -89,14 +91,16 @@ class MasterState:
     def hear(self, report: Report, now: float) -> tuple[list[Shuffle], dict[int, bool]]:
         """Take a heartbeat. Gives the shuffles that the worker must join, and `Endings`."""
         self.roster.hear(report, now)
-        join = [shuffle for shuffle in self.shuffles if shuffle.token not in report.sites]
+        join = [
+            s for s in self.shuffles if s.token not in report.sites and s.id not in self.deleting
+        ]
         return join, {
             token: self._endings[token] for token in report.sites if token in self._endings
         }
 
     def settled(self, shuffle: Shuffle) -> bool:
         """Whether a route or a plan made now would take every site into account."""
-        return self._survey(shuffle).settled
+        return self._survey(shuffle).settled and shuffle.id not in self.deleting
 
     def contacts(self, shuffle: Shuffle) -> Contacts:
         return self._survey(shuffle).contacts
