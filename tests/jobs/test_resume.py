@@ -1,6 +1,7 @@
 """Jobs whose master died: resuming them, adopting them and cleaning up after them."""
 
 import os
+import shutil
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -184,3 +185,34 @@ def test_a_dead_job_is_swept_after_the_retention_time(interrupt, start_cluster, 
     start_cluster().job(Transpose(hand))
     wait_until(lambda: not claim.parents[1].exists())
     assert hand.outputs() == ["output"]
+
+
+def test_a_resume_that_stops_before_it_runs_changes_nothing(interrupt, hand, store):
+    interrupt("map")
+    before = set(store.rglob("*"))
+    with pytest.raises(UsageError, match="passes through"):
+        run(Transpose(hand), ClusterChoice(store=str(store)), FACTS, take=list, resume=True)
+    assert set(store.rglob("*")) == before
+
+
+def test_a_job_can_be_adopted_before_any_worker_is_back(interrupt, start_cluster, hand):
+    interrupt("map")
+    cluster = start_cluster(workers=0)
+    master = job_master(cluster.client)
+    (job,) = master.ask_sync("adopt")
+    wait_until(lambda: master.ask_sync("status", job).progress)
+    cluster.add_worker()
+    assert master.ask_sync("wait", job).result == Transpose(hand).expected
+    assert hand.runs("map") == {**ONCE, 5: 2}
+
+
+def test_a_job_whose_journal_is_removed_fails_and_cleans_up(cluster, hand, store, background):
+    hand.hold("reduce", 5)
+    job = background(cluster.job, Transpose(hand))
+    wait_until(lambda: len(journalled(store, "reduce")) == 5)
+    shutil.rmtree(*store.glob("*.job"))
+    hand.let_go()
+    with pytest.raises(DeposedError, match="was removed"):
+        job.result(PATIENCE)
+    assert hand.outputs() == []
+    assert list(store.iterdir()) == []

@@ -342,3 +342,22 @@ def test_any_order_of_events_ends_with_true_statistics(seed):
     assert counts.successful == counts.total + reruns
     world.drain()
     assert not runner.attempts
+
+
+def test_a_retry_does_not_wait_for_ever_for_a_worker_that_is_stuck():
+    world = World(tasks=2)
+    world.finish(world.on("a")[0], StoreError("flaky"))
+    assert world.on("a") == []
+    world.wait(1.25)
+    assert [launch.task for launch in world.on("a")] == [0]
+
+
+def test_an_attempt_stuck_behind_other_work_moves_to_an_idle_worker():
+    world = World(tasks=1, kind="")
+    for beat in range(1, 6):
+        world.now = beat * 0.25
+        world.runner.heard("a", {}, world.now)
+        world.runner.heard("b", {}, world.now)
+        world.runner.heartbeat(world.now, busy="a")
+        world.act()
+    assert [launch.worker for launch in world.launched] == ["a", "b"]

@@ -147,7 +147,8 @@ class Dispatcher:
     async def _poll(self, address: str) -> None:
         try:
             running = await self.worker(address).ask("progress", self._job)
-            self.runner.heard(address, running, self.now)
+            if self.runner.heard(address, running, self.now):
+                self.act()
         except ShuttleError as error:
             logger.debug("Job %s: no heartbeat from %s: %s", self._job, address, error)
         finally:

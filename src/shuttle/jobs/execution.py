@@ -4,11 +4,19 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from contextlib import suppress
 from typing import Any
 
 from distributed import Scheduler
 
-from shuttle.errors import CancelledError, DataLostError, JobError, ShuttleError, UsageError
+from shuttle.errors import (
+    CancelledError,
+    ClusterError,
+    DataLostError,
+    JobError,
+    ShuttleError,
+    UsageError,
+)
 from shuttle.jobs.dispatch import Dispatcher
 from shuttle.jobs.failures import DrillError
 from shuttle.jobs.journal import Journal
@@ -55,6 +63,7 @@ class Execution:
         self._stages[stage.name] = stage
         if stage.undo:
             self.replay.undos.setdefault(stage.name, Undo(stage.undo))
+        self.dispatcher.survey()
         self._values = await self._restore(stage)
         if len(self._values) < count:
             # No work begins until all that it builds on is recorded, and known to be ours.
@@ -68,7 +77,6 @@ class Execution:
         def finished() -> bool:
             return state.taken == count if stage.streamed else state.complete
 
-        self.dispatcher.survey()
         self.dispatcher.act()
         await self.dispatcher.until(lambda: finished() or runner.error)
         if runner.error and not finished():
@@ -154,10 +162,11 @@ class Execution:
             for _, commit in winners.values():
                 if commit:
                     master.restore(commit)
-            # A complete stage may never be read again, so its readers are left to find any loss.
-            if 0 < len(winners) < len(stage.items):
-                for lost in await master.audit(shuffle.id):
-                    winners.pop(lost, None)
+            # Readers find any loss that this misses. A complete stage may never be read again.
+            if 0 < len(winners) < len(stage.items) and self._runner.nodes:
+                with suppress(ClusterError):
+                    for lost in await master.audit(shuffle.id):
+                        winners.pop(lost, None)
         return {index: value for index, (value, _) in winners.items()}
 
     def _commit(self, stage: Stage, index: int, finished: Finished) -> ShuttleError | None:

@@ -12,7 +12,7 @@ from distributed import Scheduler
 from shuttle.errors import CancelledError, ClusterError, JobError, ShuttleError, UsageError
 from shuttle.jobs import resume
 from shuttle.jobs.execution import Execution
-from shuttle.jobs.journal import DeposedError, Journal, Owner
+from shuttle.jobs.journal import DeposedError, Journal, Owner, SupersededError
 from shuttle.jobs.messages import Ending, JobState, Progress, Request, Status
 from shuttle.jobs.plan import Plan
 from shuttle.jobs.report import Report
@@ -193,15 +193,15 @@ class Job:
             runner.give_up(error)
         runner.stop(self.dispatcher.now)
         self.dispatcher.act()
-        ours = self._owned and not isinstance(error, DeposedError | ShutdownError)
+        ours = self._owned and not isinstance(error, SupersededError | ShutdownError)
         if ours:
             self.execution.collecting = error is not None
             await self.dispatcher.until(lambda: runner.quiet, _STOP_SECONDS)
             self.execution.collecting = False
             try:
                 await journal.check()
-            except DeposedError:
-                ours = False
+            except DeposedError as deposed:
+                ours = not isinstance(deposed, SupersededError)
         if journal.problem:
             runner.notes[f"the job could not have been resumed: {journal.problem}"] = None
         clean = ours and (error is None or await self._undo())

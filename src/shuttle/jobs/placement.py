@@ -7,18 +7,27 @@ from shuttle.jobs.state import NodeState, TaskState
 
 
 def choose(
-    task: TaskState, copies: int, with_room: Collection[NodeState], nodes: Iterable[NodeState]
+    task: TaskState,
+    copies: int,
+    with_room: Collection[NodeState],
+    nodes: Iterable[NodeState],
+    now: float,
 ) -> list[NodeState]:
     """Up to `copies` different workers for `task`, or none if it should wait.
 
-    The first has room, and has failed the task no more often than any other. The rest are the
-    least loaded, with room or not: a copy that is still queued when its rival wins costs nothing.
+    The first has room, and if possible has failed the task no more often than any other. The rest
+    need no room: a copy that is still queued when its rival wins costs nothing.
     """
+    if now < task.not_before:
+        return []
     if copies == 1 and not task.launched:
         return [min(with_room, key=lambda node: node.load)]
 
-    def rank(node: NodeState) -> tuple[int, bool, float]:
-        return task.failed_on[node.address], node not in with_room, node.load
+    def rank(node: NodeState) -> tuple[int, int, float]:
+        failures, full = task.failed_on[node.address], node not in with_room
+        return (
+            (failures, full, node.load) if now < task.picky_until else (full, failures, node.load)
+        )
 
     taken = {attempt.node for attempt in task.live}
     free = (node for node in nodes if node.available and node not in taken)

@@ -48,7 +48,8 @@ class Stage:
     items: Sequence[Any]
     """One task each. Task i is map i."""
     kind: str = ""
-    """Statistics are kept by kind. Tasks of no kind are never duplicated, drilled or counted."""
+    """Statistics are kept by kind. Tasks of no kind are not drilled or counted, and are
+    duplicated only if their worker stops answering or cannot start them."""
     sizes: Sequence[int] | None = None
     """Bytes of work for each task, for progress and to tell a straggler from a large task."""
     partitions: int = 0
@@ -61,7 +62,8 @@ class Stage:
     """Shuffles that no later stage reads."""
     undo: Callable[[Any], None] | None = None
     """Called with each committed value if the job does not succeed, and with the value of any
-    attempt that loses. So what an attempt makes must be its own: name it by `Attempt.id`."""
+    attempt that loses. So what an attempt makes must be its own: name it by `Attempt.id`.
+    It may be called twice with one value."""
 
 
 @dataclass(frozen=True)

@@ -148,15 +148,16 @@ class Runner:
                 self._fail(attempt, error, blame, now)
             self.stopped(attempt.id)
 
-    def heard(self, address: str, running: Mapping[str, tuple[float, int]], now: float) -> None:
-        """A worker is alive, and has run these attempts for (seconds, bytes)."""
+    def heard(self, address: str, running: Mapping[str, tuple[float, int]], now: float) -> bool:
+        """A worker has run these attempts for (seconds, bytes). Gives whether it woke."""
         if (node := self.nodes.get(address)) is None:
-            return
-        node.missed_heartbeats, node.silent = 0, False
+            return False
+        woke, node.missed_heartbeats, node.silent = node.silent, 0, False
         for name, (seconds, bytes_done) in running.items():
             if attempt := node.attempts.get(name):
                 attempt.started = now - seconds
                 attempt.bytes_done = min(bytes_done, attempt.task.size)
+        return woke
 
     def heartbeat(self, now: float, busy: Collection[str] = ()) -> None:
         """Time passes. The workers `busy` have no thread free, counting other jobs' work."""
@@ -174,7 +175,7 @@ class Runner:
         if stage.kind:
             self._drill_nodes(now)
         self._require_a_worker(now)
-        if stage.kind and settings.speculation:
+        if settings.speculation:
             self._launch_pending(stage, now)
             self._duplicate_stragglers(stage, now, busy)
 
@@ -242,8 +243,7 @@ class Runner:
                 continue
             task = stage.tasks.setdefault(index, TaskState(stage, index))
             if not task.covered:
-                ready = task.not_before <= now
-                chosen = placement.choose(task, copies, with_room, nodes) if ready else []
+                chosen = placement.choose(task, copies, with_room, nodes, now)
                 if not chosen:
                     passed_over.append(index)
                     continue
@@ -263,7 +263,7 @@ class Runner:
             if not idle:
                 return
             if task.live and all(stage.is_straggler(each, now, least) for each in task.live):
-                for node in placement.choose(task, 1, idle, idle):
+                for node in placement.choose(task, 1, idle, idle, now):
                     self._launch(task, node, now)
 
     def _launch(self, task: TaskState, node: NodeState, now: float) -> None:
@@ -321,7 +321,8 @@ class Runner:
         task.failed_on[attempt.node.address] += 1
         if blame is Blame.TASK:
             task.errors += 1
-            task.not_before = now + failures.pause(task)
+        task.not_before = now + (failures.pause(task) if blame is Blame.TASK else 0.0)
+        task.picky_until = task.not_before + self.settings.straggler_time
         if not task.covered and (verdict := failures.verdict(task, error, self.settings)):
             self.give_up(verdict)
 
@@ -351,4 +352,4 @@ class Runner:
 
 
 def _too_few_workers(copies: int, workers: int) -> str:
-    return f"redundancy {copies} needs {copies} workers, so tasks ran on the {workers} there were"
+    return f"redundancy {copies} needs {copies} workers, and only {workers} could be used"

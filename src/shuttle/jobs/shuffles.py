@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
@@ -29,7 +30,7 @@ class JobShuffles:
     def __init__(self, job: str, master: ShuffleMaster, store: str | None) -> None:
         self.master = master
         self.open: dict[str, Shuffle] = {}
-        self.revision = 0
+        self.revision = time.time_ns()  # unlike any of an earlier run of this job
         """Counts openings and releases, so that workers know when to ask again."""
         self._job = job
         self._store = store

@@ -46,6 +46,8 @@ class TaskState:
     errors: int = 0
     """Failures that no drill caused."""
     not_before: float = 0.0
+    picky_until: float = 0.0
+    """Until then it waits for a worker on which it has not failed, rather than take any."""
 
     def __str__(self) -> str:
         return f"task {self.index} of stage {self.stage.name}"
@@ -116,8 +118,10 @@ class StageState:
     def is_straggler(self, attempt: AttemptState, now: float, least: float) -> bool:
         """Whether a fresh attempt would probably finish before this one."""
         age, size = attempt.age(now), max(attempt.task.size, 1)
-        if age < least or not self.seconds_per_byte:
+        if age < least:
             return False
+        if not (self.kind and self.seconds_per_byte):
+            return attempt.started is None  # stuck behind someone else's work
         usual = statistics.median(self.seconds_per_byte) * size
         if age < _SLOW * max(usual, self.slowest_cold if attempt.cold else 0.0):
             return False

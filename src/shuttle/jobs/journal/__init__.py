@@ -1,7 +1,15 @@
 """A job's record in the store, from which it can be resumed; docs/jobs.md gives the format."""
 
 from shuttle.jobs.journal.history import History, find_journals, journal_folder
-from shuttle.jobs.journal.ownership import DeposedError, Owner
+from shuttle.jobs.journal.ownership import DeposedError, Owner, SupersededError
 from shuttle.jobs.journal.writer import Journal
 
-__all__ = ["DeposedError", "History", "Journal", "Owner", "find_journals", "journal_folder"]
+__all__ = [
+    "DeposedError",
+    "History",
+    "Journal",
+    "Owner",
+    "SupersededError",
+    "find_journals",
+    "journal_folder",
+]

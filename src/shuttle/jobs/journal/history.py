@@ -6,9 +6,11 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shuttle import storage
+from shuttle.errors import InputError
 from shuttle.jobs.identity import Identity
 from shuttle.jobs.journal import records
 from shuttle.storage import Location
+from shuttle.storage.errors import reading
 
 _PREFIX, _SUFFIX = "shuttle-", ".job"
 
@@ -19,11 +21,19 @@ def journal_folder(store: Location, job: str) -> Location:
 
 def find_journals(store: Location, prefix: str = "") -> dict[str, Location]:
     """The folders of this user's jobs whose ids begin with `prefix`, by id."""
-    found = {}
-    for folder in storage.list_folders(store):
-        if folder.name.startswith(_PREFIX + prefix) and folder.name.endswith(_SUFFIX):
-            found[folder.name.removeprefix(_PREFIX).removesuffix(_SUFFIX)] = folder
-    return {job: folder for job, folder in found.items() if _is_private(folder)}
+    if store.is_local:
+        # Only names: the store may be a crowded /tmp, with entries that this user cannot look at.
+        with reading(store):
+            names = os.listdir(store.path)
+    else:
+        names = [folder.name for folder in storage.list_folders(store)]
+    return {
+        name.removeprefix(_PREFIX).removesuffix(_SUFFIX): store / name
+        for name in sorted(names)
+        if name.startswith(_PREFIX + prefix)
+        and name.endswith(_SUFFIX)
+        and _is_private(store / name)
+    }
 
 
 def _is_private(folder: Location) -> bool:
@@ -65,7 +75,13 @@ class History:
         """The history of the job, or None if its first record never got to the store."""
         history = None
         for file in sorted(storage.list_files(folder), key=lambda file: file.location.name):
-            for record in records.decode(storage.read_file(file.location), file.location):
+            try:
+                data = storage.read_file(file.location)
+            except InputError:
+                if storage.file_info(file.location):
+                    raise
+                continue  # its job has just ended
+            for record in records.decode(data, file.location):
                 if record["type"] == "job":
                     identity = Identity(record["command"], record["target"], record["facts"])
                     rest = (record[name] for name in ("created", "resumable", "settings", "plan"))

@@ -12,7 +12,7 @@ from typing import Self
 import psutil
 
 from shuttle import storage
-from shuttle.errors import JobError
+from shuttle.errors import InputError, JobError
 from shuttle.jobs.journal import records
 from shuttle.storage import FileInfo, Location
 
@@ -21,6 +21,10 @@ LEASE = 3 * RENEWAL
 
 
 class DeposedError(JobError):
+    """The journal is no longer this master's to write."""
+
+
+class SupersededError(DeposedError):
     """Another master has taken the job, so this one must leave all of it alone."""
 
 
@@ -44,8 +48,10 @@ class Claim:
     def check(self) -> None:
         """Raise `DeposedError` unless the claim still holds."""
         names = [each.location.name for each in _claims(self.folder)]
-        if not names or names[-1] != self.name:
-            raise DeposedError(f"another master has taken or removed the journal {self.folder}")
+        if not names:
+            raise DeposedError(f"the journal {self.folder} was removed while its job ran")
+        if names[-1] != self.name:
+            raise SupersededError(f"another master has taken over the journal {self.folder}")
 
     def renew(self, released: bool = False) -> None:
         self.check()
@@ -77,7 +83,10 @@ class Owner:
             return cls(time.time() - seen < LEASE, seen=seen)
         last, here = claims[-1], _machine()
         leased = time.time() - last.mtime < LEASE
-        claim = next(records.decode(storage.read_file(last.location), last.location), None)
+        try:
+            claim = next(records.decode(storage.read_file(last.location), last.location), None)
+        except InputError:  # being renewed or removed at this moment
+            return cls(True, seen=last.mtime)
         if claim is None:  # torn by a power cut
             return cls(leased, seen=last.mtime, rebooted=True)
         rebooted = claim["host"] == here["host"] and claim["boot"] != here["boot"]

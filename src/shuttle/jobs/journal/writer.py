@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from shuttle import __version__, storage
-from shuttle.errors import ShuttleError
+from shuttle.errors import ShuttleError, StoreError
 from shuttle.jobs.identity import Identity
 from shuttle.jobs.journal import records
 from shuttle.jobs.journal.keyring import Keyring
@@ -21,8 +21,10 @@ from shuttle.storage import Location
 
 logger = logging.getLogger(__name__)
 
-# A crash costs at most this much finished work. No stage waits for it: see `flush`.
-_BATCH_SECONDS = 0.2
+# A crash costs the finished work of one batch. Batches grow with the job's age, so that a long job
+# has few files to read back. No stage waits for one: see `flush`.
+_SHORTEST_BATCH = 0.2
+_BATCH_SHARE_OF_AGE = 0.01
 
 
 class Journal:
@@ -89,8 +91,10 @@ class Journal:
 
     async def keep_up(self) -> None:
         """Write batches and renew the claim, until cancelled or deposed."""
+        began = time.monotonic()
         while True:
-            await asyncio.sleep(RENEWAL if self.problem else _BATCH_SECONDS)
+            batch = max((time.monotonic() - began) * _BATCH_SHARE_OF_AGE, _SHORTEST_BATCH)
+            await asyncio.sleep(min(batch, RENEWAL / 2))
             if self._waiting:
                 await self.flush()
             if self._claim and time.monotonic() - self._renewed >= RENEWAL:
@@ -103,9 +107,9 @@ class Journal:
 
     async def release(self) -> None:
         """Leave the journal, up to date, to whoever resumes the job."""
-        with contextlib.suppress(DeposedError):
-            await self.flush()
-            if claim := self._claim:
+        if claim := self._claim:
+            with contextlib.suppress(DeposedError):
+                await self.flush()
                 await self._in_turn(lambda: claim.renew(released=True))
 
     async def remove(self) -> None:
@@ -129,6 +133,8 @@ class Journal:
 
     def _write_batch(self) -> None:
         if self._claim is None:
+            if self.folder.is_local and not storage.file_info(self.folder.parent):
+                raise StoreError(f"the scheduler has no folder {self.folder.parent}")
             storage.make_private_folder(self.folder)
             self._claim = Claim.take(self.folder, new=True)
         count = len(self._waiting)
