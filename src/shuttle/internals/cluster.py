@@ -142,4 +142,5 @@ def stop_batching(scheduler: Scheduler, client: Client, *workers: Worker) -> Non
     """Send each message at once: with so few peers a batch saves nothing, and waits 2 to 10 ms."""
     streams = [*scheduler.stream_comms.values(), *scheduler.client_comms.values()]
     for stream in (*streams, client.scheduler_comm, *(w.batched_stream for w in workers)):
-        stream.interval = 0
+        if stream is not None:
+            stream.interval = 0

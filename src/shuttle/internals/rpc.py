@@ -5,7 +5,8 @@ from types import SimpleNamespace
 from typing import Any, cast
 
 from distributed import Client, Worker
-from distributed.comm import Comm, parse_address
+from distributed.comm.addressing import parse_address
+from distributed.comm.core import Comm
 from distributed.comm.registry import get_backend
 
 Closer = Callable[[], Awaitable[None]]

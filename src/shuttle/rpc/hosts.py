@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from distributed import Client, Scheduler, SchedulerPlugin, Worker, get_worker
-from distributed.comm import resolve_address
+from distributed.comm.addressing import resolve_address
 
 from shuttle.errors import UsageError
 from shuttle.internals.rpc import on_client_close, on_worker_close
@@ -138,7 +138,7 @@ class _ClientHost(Host):
     def __init__(self, client: Client) -> None:
         if client.scheduler is None:
             raise UsageError("the Dask client is not connected")
-        super().__init__(client, client.id, client.scheduler.address)
+        super().__init__(client, client.id, str(client.scheduler.address))
 
     def attach(self, node: Node) -> None:
         on_client_close(self.server, node.close)

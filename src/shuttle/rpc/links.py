@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 import dask.config
 from dask.utils import parse_timedelta
-from distributed.comm import Comm
+from distributed.comm.core import Comm
 from distributed.core import Status
 from distributed.protocol.serialize import ToPickle
 

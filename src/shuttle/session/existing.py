@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from distributed import Client
-from distributed.utils import in_async_call
 
+from shuttle import rpc
 from shuttle.errors import ClusterError, UsageError
 from shuttle.internals.cluster import configured_security
 from shuttle.internals.rpc import connect_once
@@ -44,10 +44,9 @@ def prepare(client: Client) -> Installation:
     """Install shuttle if need be, and wait for a first worker."""
     if client.status != "running":
         raise ClusterError(f"the Dask client is {client.status}")
-    if in_async_call(client.loop):
+    if rpc.node(client).on_loop():
         raise UsageError(
-            "this call would block the event loop of its asynchronous client; "
-            "run it with asyncio.to_thread"
+            "this call would block the event loop of its Dask client; run it with asyncio.to_thread"
         )
     try:
         return run_on(client.loop, _prepare(client))

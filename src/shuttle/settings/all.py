@@ -26,17 +26,19 @@ def check_config() -> None:
     given = dask.config.get("shuttle", None) or {}
     if not isinstance(given, dict):
         raise UsageError(f"shuttle is a group of settings, not {given!r}")
-    names = [section.section for section in SECTIONS]
     for name in map(str, given):
-        if name not in names:
-            keys = [
-                f"{s.section}.{_dashed(f.name)}" for s in SECTIONS for f in dataclasses.fields(s)
-            ]
-            # The right name in the wrong place is likelier than a near miss of something else.
-            misplaced = [key for key in keys if key.partition(".")[2] == _dashed(name)]
-            raise unknown_name("shuttle.", name, misplaced or names + keys)
+        if name not in (section.section for section in SECTIONS):
+            raise _unknown_section(name)
     for section in SECTIONS:
         section.load()
+
+
+def _unknown_section(name: str) -> UsageError:
+    for section in SECTIONS:
+        if _dashed(name) in (_dashed(field.name) for field in dataclasses.fields(section)):
+            right = f"shuttle.{section.section}.{_dashed(name)}"
+            return UsageError(f"shuttle.{name} is unknown; did you mean {right}?")
+    return unknown_name("shuttle.", name, [section.section for section in SECTIONS])
 
 
 @dataclasses.dataclass(frozen=True)
