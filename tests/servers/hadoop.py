@@ -90,6 +90,9 @@ def _start(hadoop: Processes, home: Path) -> HdfsServer:
         "dfs.replication": 1,
         "dfs.heartbeat.interval": 1,
         "dfs.namenode.safemode.extension": 0,
+        # Else the data node often sleeps for 0.4 s as it closes a file for WebHDFS.
+        "dfs.client.block.write.locateFollowingBlock.initial.delay.ms": 10,
+        "dfs.client.block.write.locateFollowingBlock.retries": 12,
         "dfs.ls.limit": 20,  # so that small tests see listings of many pages
         "dfs.datanode.hostname": HOST,
         **{f"dfs.datanode.{kind}address": f"{HOST}:0" for kind in ("", "http.", "ipc.")},

@@ -55,7 +55,7 @@ def unpack_debs(root: Path, *packages: str, dependencies: bool = True) -> None:
 def unpack_wheel(folder: Path, requirement: str) -> None:
     """Unpack one wheel, with nothing that it depends on."""
     arguments = ["install", "--quiet", "--no-deps", "--target", folder, requirement]
-    if uv := shutil.which("uv"):
+    if uv := shutil.which("uv") or shutil.which("uv", path=os.path.dirname(sys.executable)):
         _run(uv, "pip", *arguments, "--python", sys.executable)
     else:
         _run(sys.executable, "-m", "pip", *arguments)

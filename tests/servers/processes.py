@@ -12,6 +12,7 @@ from typing import Self
 
 HOST = "127.0.0.1"
 _START_SECONDS = 120
+_TEMPORARY = tempfile.gettempdir()  # a server outlives the test that first asks for it
 # So that no server outlives a test run that is killed.
 _DIE_WITH_PARENT = ["setpriv", "--pdeathsig", "KILL"] if shutil.which("setpriv") else []
 
@@ -26,7 +27,7 @@ class Processes:
     """A scratch `folder` and the processes that work in it, all gone on exit."""
 
     def __init__(self, name: str) -> None:
-        self.folder = Path(tempfile.mkdtemp(prefix=f"test-{name}-"))
+        self.folder = Path(tempfile.mkdtemp(prefix=f"test-{name}-", dir=_TEMPORARY))
         self.environment: dict[str, str] | None = None
         self._running: list[subprocess.Popen[bytes]] = []
 

@@ -1,3 +1,4 @@
+import socket
 import uuid
 
 import dask
@@ -37,3 +38,11 @@ def bucket(s3_url, proxy):
     """An empty bucket behind `proxy`."""
     yield Location.parse(s3_url, {"endpoint_url": proxy.url})
     remove_tree(Location.parse(s3_url))
+
+
+@pytest.fixture
+def dead_address():
+    """`host:port` of a socket of ours that refuses connections."""
+    with socket.socket() as holder:
+        holder.bind(("127.0.0.1", 0))
+        yield f"127.0.0.1:{holder.getsockname()[1]}"

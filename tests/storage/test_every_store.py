@@ -11,21 +11,7 @@ from shuttle import storage
 from shuttle.errors import InputError, StoreError
 from shuttle.sizes import MIB
 
-NAMES = [
-    "a[1]",
-    "st*r",
-    "wh?t",
-    "#1",
-    "50%",
-    "%41",
-    "a+b",
-    "a b",
-    "é名",
-    "a..b",
-    "x&y=z",
-    "a;b",
-    "a,b",
-]
+NAMES = ["a[1]", "st*r?", "#1 50%", "%41", "a+b c", "é名", "a..b", "x&y=z;w", "a,b"]
 
 
 def names_in(folder):
@@ -106,13 +92,9 @@ def test_a_source_that_is_replaced_or_removed_is_never_read(folder):
 
 def test_awkward_names_are_taken_literally(folder):
     for name in NAMES:
-        staged = (
-            storage.stage(folder / name / name, "job", 2, None) if not folder.is_local else None
-        )
-        if staged:
-            staged.publish([staged.write_part(i, "a", [name.encode()]) for i in range(2)])
-        else:
-            storage.put_file(folder / name / name, [name.encode()] * 2)
+        storage.make_folder(folder / name)
+        staged = storage.stage(folder / name / name, "job", 2, None)
+        staged.publish([staged.write_part(index, "a", [name.encode()]) for index in range(2)])
     storage.put_file(folder / "a1/a1", [b"a1a1"])
     found = {source.relative: source.read() for source in storage.find_sources(folder)}
     assert found == {f"{name}/{name}": name.encode() * 2 for name in [*NAMES, "a1"]}

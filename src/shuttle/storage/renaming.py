@@ -3,8 +3,8 @@
 import itertools
 import os
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import cast
 
@@ -29,7 +29,7 @@ class RenamingStore(Store):
         """Move a file, over any that is there."""
 
     def concat(self, first: Location, others: Sequence[Location]) -> None:
-        """Move the bytes of `others` to the end of `first`, as far as the store can."""
+        """Move the leading `others` to the end of `first`: as many as one request can, or none."""
 
     def create_checked(
         self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
@@ -55,14 +55,9 @@ class RenamingStore(Store):
     ) -> None:
         self.refuse_folder(file)
         self.make_folder(file.parent, False)
-        draft = scratch_beside(file)
-        try:
+        with self._draft(file.parent, file) as draft:
             self.create_checked(draft, buffers, private, block_size)
             self.rename(draft, file)
-        except BaseException:
-            with suppress(ShuttleError):
-                self.remove(draft)
-            raise
 
     def stage(
         self,
@@ -84,9 +79,22 @@ class RenamingStore(Store):
         while folder.path != "/" and self.info(folder) is None:
             folder = folder.parent
         # A name node judges a block size only when a file is made.
+        with self._draft(folder, target) as draft:
+            self.create(draft, [], True, block_size)
+            self.remove(draft)
+
+    @contextmanager
+    def _draft(self, folder: Location, target: Location) -> Iterator[Location]:
+        """A hidden name in `folder`. A failure removes it, and speaks of `target` instead."""
         draft = scratch_beside(folder / target.name)
-        self.create(draft, [], True, block_size)
-        self.remove(draft)
+        try:
+            yield draft
+        except BaseException as error:
+            with suppress(ShuttleError):
+                self.remove(draft)
+            if isinstance(error, StoreError):
+                error.args = (str(error).replace(f"write {draft}", f"write {target}"),)
+            raise
 
 
 @dataclass(frozen=True)
@@ -119,12 +127,14 @@ class PartFiles(Staged):
         files = [self._file(part.index, part.attempt) for part in parts]
         if parts:
             ends = list(itertools.accumulate(part.size for part in parts))
-            if others := files[self._joined(files[0], ends) :]:
-                self._store.concat(files[0], others)
-                others = files[self._joined(files[0], ends) :]
-            if not others:
+            before, joined = 0, self._joined(files[0], ends)
+            # The size of the first file, not the store's answer, tells how far a concat got.
+            while before < joined < len(files):
+                self._store.concat(files[0], files[joined:])
+                before, joined = joined, self._joined(files[0], ends)
+            if joined == len(files):
                 return files[0]
-            files = [files[0], *others]
+            files = [files[0], *files[joined:]]
         whole = self.scratch / f"whole-{os.urandom(8).hex()}"
         sources = map(self._source, files)
         views = (view for source in sources for view in source.buffers(0, source.size))

@@ -1,11 +1,13 @@
 """The store for `hdfs://`: Hadoop's own protocol, which checksums every packet, with no JVM."""
 
 import re
+import socket
+import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from shuttle.errors import ShuttleError, UsageError
+from shuttle.errors import ShuttleError, StoreError, UsageError
 from shuttle.settings.storage import StorageSettings
 from shuttle.sizes import MIB
 from shuttle.storage.body import Cutter
@@ -24,6 +26,7 @@ except ImportError:
     raise UsageError("hdfs:// needs an extra: pip install 'dask-shuttle[hdfs]'") from None
 
 _OPTIONS = ("config", "config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
+_REMOTE_ERROR = re.compile(r'\w*RPCError\("(.*?)", "(.*?)(?:\\n|"\)$)')
 _STEP = 8 * MIB  # the client copies what it is given
 
 
@@ -42,6 +45,7 @@ class NativeStore(RenamingStore):
             self._client = hdfs_native.Client(f"hdfs://{host}" if host else None, **options)
         except (RuntimeError, ValueError, OSError) as error:
             raise UsageError(f"cannot use {root}: {error}") from None
+        self._greet(host)
 
     def info(self, location: Location) -> FileInfo | None:
         with reading(location), suppress(FileNotFoundError), _as_os_errors():
@@ -96,7 +100,7 @@ class NativeStore(RenamingStore):
             scheme, _, host = split_url(url, "the address of WebHDFS")[0].partition("://")
             web = Location("swebhdfs" if scheme == "https" else "webhdfs", host, "/")
             WebStore(web).concat(first, others)
-            if self.info(others[-1]) is None:
+            if self.info(others[0]) is None:
                 return
 
     def remove(self, file: Location) -> None:
@@ -116,6 +120,27 @@ class NativeStore(RenamingStore):
                 # Only its owner may do this, so another user's folder is refused.
                 self._client.set_permission(path, 0o700)
 
+    def _greet(self, host: str) -> None:
+        """Fail soon if no name node is there. The client would wait for ever at a web port."""
+        settings, failures = StorageSettings.load(), []
+        machine, _, port = host.rpartition(":") if ":" in host else (host, "", "")
+
+        def ask() -> None:
+            try:
+                if port:  # the client goes on trying a closed port
+                    socket.create_connection((machine.strip("[]"), int(port))).close()
+                with suppress(PermissionError), _as_os_errors():
+                    self._client.get_file_info("/")
+            except (OSError, UnicodeError) as error:
+                failures.append(getattr(error, "strerror", None) or error)
+
+        thread = threading.Thread(target=ask, daemon=True)
+        thread.start()
+        thread.join(settings.connect_timeout * 2 if port else settings.timeout)
+        if thread.is_alive() or failures:
+            reason = failures[0] if failures else "no name node answers"
+            raise StoreError(f"cannot reach {self.root}: {reason}; check the address and the port")
+
 
 @contextmanager
 def _as_os_errors() -> Iterator[None]:
@@ -124,7 +149,9 @@ def _as_os_errors() -> Iterator[None]:
     except ShuttleError:
         raise
     except (RuntimeError, ValueError) as error:
-        raise common.java_error("", str(error)) from None
+        remote = _REMOTE_ERROR.match(str(error))
+        exception, message = remote.groups() if remote else ("", str(error))
+        raise common.java_error(exception, message.replace('\\"', '"')) from None
 
 
 def _describe(location: Location, status: Any) -> FileInfo:

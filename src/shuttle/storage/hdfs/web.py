@@ -101,9 +101,8 @@ class WebStore(RenamingStore):
             return
         count = max(_CONCAT_QUERY // len(quote(others[-1].path, "")), 1)
         with suppress(OSError, StoreError):  # refused in encryption zones, for one
-            for start in range(0, len(others), count):
-                paths = ",".join(other.path for other in others[start : start + count])
-                self._ask("POST", first, "CONCAT", {"sources": paths})
+            paths = ",".join(other.path for other in others[:count])
+            self._ask("POST", first, "CONCAT", {"sources": paths})
 
     def remove(self, file: Location) -> None:
         with writing(file):

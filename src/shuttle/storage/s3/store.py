@@ -40,14 +40,14 @@ class S3Store(Store):
         try:
             if location.path != "/":
                 found = self.client.request("HEAD", location).headers
+                if not found["last-modified"] or not found["content-length"]:
+                    raise StoreError(f"the reply about {location} is not from S3")
                 mtime = parsedate_to_datetime(found["last-modified"]).timestamp()
                 return FileInfo(location, int(found["content-length"]), mtime, _bare(found["etag"]))
         except AccessError as error:
             denied = error
         except (NotFoundError, RefusedError):
             pass
-        except TypeError:
-            raise StoreError(f"the reply about {location} is not from S3") from None
         # A HEAD cannot say what is wrong. A listing can, and also finds a folder.
         if any(self._list(location, first_only=True)) or location.path == "/":
             return FileInfo(location, 0, 0.0, is_folder=True)
@@ -112,17 +112,17 @@ class S3Store(Store):
             with suppress(RefusedError, AccessError, NotFoundError):
                 copied = self.client.document("PUT", file, headers=headers)
                 if _bare(text(copied, "ETag")) != source.version:
-                    source.check_unchanged()
+                    source.check_unchanged()  # some stores ignore the condition on a copy
                 return
         super().copy(source, file, block_size)
 
     def can_copy(self, source: Source) -> bool:
-        """Whether `source` is on the same server, which may then copy it by itself."""
+        """Whether the server can copy `source` itself. Bucket names may differ by tenant."""
         other = source.location.store
-        return (
-            isinstance(other, S3Store)
-            and other.client.access.endpoint == self.client.access.endpoint
-        )
+        if not isinstance(other, S3Store):
+            return False
+        ours, theirs = self.client.access, other.client.access
+        return ours.endpoint == theirs.endpoint and ours.keys() == theirs.keys()
 
     def stage(
         self,
