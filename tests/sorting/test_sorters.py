@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from shuttle.sorting.chunks import Loaded
-from shuttle.sorting.formats.choose import build_format
+from shuttle.sorting.formats.choose import open_format
 from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
 from shuttle.sorting.sorters.base import UnfitError
@@ -17,7 +17,7 @@ from shuttle.sorting.sorters.integers import IntegerSorter
 
 
 def lines_format(**options):
-    return build_format("lines", OrderOptions(**options))
+    return open_format("lines", OrderOptions(**options), []).format
 
 
 def text(lines):

@@ -79,7 +79,21 @@ def _first_store(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 @_flag("-C", "check_quietly", help="As -c, but print nothing.")
 @click.option("--header", type=int, default=0, metavar="N", help="Keep the first N lines on top.")
 @click.option("--header-prefix", metavar="TEXT", help="Keep leading lines that start so on top.")
-@click.option("--format", metavar="NAME", help="lines, numbers or records. Default: detected.")
+@click.option(
+    "--format",
+    metavar="NAME",
+    help="lines, numbers, records, csv, tsv or jsonl. Default: by the extension, or lines.",
+)
+@click.option(
+    "--by",
+    multiple=True,
+    metavar="COLUMN[:HOW]",
+    help="Sort a table by a column's name or number, or a JSON path. HOW is any of :desc, :text, "
+    ":number, :natural, :nocase, :date=FORMAT and :nulls-first.",
+)
+@_flag("--no-header", help="A table's first row is data.")
+@click.option("--delimiter", metavar="BYTE", help="What separates cells. Default: detected.")
+@click.option("--encoding", metavar="NAME", help="That of a table's header. Default: UTF-8.")
 @click.option("--record-size", type=int, metavar="BYTES", help="The size of a binary record.")
 @click.option("--key-size", type=int, metavar="BYTES", help="The size of the key that starts it.")
 @click.option(

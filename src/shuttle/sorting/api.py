@@ -15,7 +15,7 @@ from shuttle.settings.all import check_config
 from shuttle.settings.section import unknown_name
 from shuttle.settings.sort import SortSettings
 from shuttle.sorting import single
-from shuttle.sorting.chunks import Chunk, split
+from shuttle.sorting.inputs import RecordError
 from shuttle.sorting.layout import fits_one_chunk, plan_layout
 from shuttle.sorting.options import SortOptions
 from shuttle.sorting.plan import Outcome
@@ -49,7 +49,10 @@ def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: A
             sorting,
             stack,
         )
-        report = _run(request, job)
+        try:
+            report = _run(request, job)
+        except RecordError as error:
+            raise request.with_line(error) from None
     return dataclasses.replace(report, seconds=time.perf_counter() - started)
 
 
@@ -79,15 +82,13 @@ def _run(request: Request, job: JobOptions) -> SortReport:
         store=options.store,
     )
     if options.check:
-        done = single.check_inputs(request.inputs, format)
+        done = single.check_inputs(request)
     elif options.merge:
-        done = single.merge_inputs(request.inputs, format, memory, request.header, request.output)
+        done = single.merge_inputs(request, memory)
     elif fits_one_chunk(size, format, settings, memory) and not (
         job.needs_runner or names_existing_cluster(choice)
     ):
-        chunk = next(split(request.inputs, format.framing, size), Chunk(()))
-        sorters = plan_layout(size, format, SortSettings(), 1, memory).sorters(format)
-        done = single.sort_alone(chunk, sorters, request.header, request.output)
+        done = single.sort_alone(request, plan_layout(size, format, SortSettings(), 1, memory))
     else:
         from shuttle.sorting.clustered import sort_on_cluster
 
@@ -101,6 +102,11 @@ def _report(
     request: Request, outcome: Outcome | None, job: Report, chunk_size: int, splits: int
 ) -> SortReport:
     outcome = outcome or Outcome(0, 0, 0, 0)
+    repeats = 0 if request.options.check else outcome.records - outcome.written
+    notes = job.notes
+    # GNU sort is silent about this, but a table's rows can differ in all but their keys.
+    if repeats and request.format.is_provisional:
+        notes += (f"dropped {repeats:,} of {outcome.records:,} rows, as they repeat a key",)
     return job.extend(
         SortReport,
         inputs=tuple(each.name for each in request.inputs),
@@ -113,4 +119,7 @@ def _report(
         records=outcome.records,
         records_written=outcome.written,
         merge_passes=outcome.passes,
+        blank_rows=outcome.blank_rows,
+        repeats=repeats,
+        notes=notes,
     )

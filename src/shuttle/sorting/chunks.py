@@ -1,14 +1,15 @@
 """Cutting the inputs into chunks of whole records, and reading one."""
 
 import bisect
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from shuttle.errors import InputError
 from shuttle.sizes import KIB, MIB, format_size
-from shuttle.sorting.inputs import Input
+from shuttle.sorting.cells.reading import Example
+from shuttle.sorting.inputs import Input, RecordError
 from shuttle.sorting.kernels.jit import Bytes
 from shuttle.sorting.kernels.scratch import SLACK
 
@@ -20,10 +21,16 @@ _LOOK_AHEAD = 4 * KIB
 
 @dataclass(frozen=True)
 class Framing:
-    """Where records end: after any byte of `endings`, or else every `size` bytes."""
+    """Where records end: after any byte of `endings`, or else every `size` bytes.
+
+    `closing` ends a file's last record if nothing does; by default, the first ending. With a
+    `delimiter`, records are rows in which quotes can hide an ending: see `quoting.py`.
+    """
 
     endings: bytes = b""
     size: int = 1
+    closing: bytes = b""
+    delimiter: int | None = None
 
     def next_start(self, data: Bytes, start: int, end: int) -> int | None:
         """The position after the first ending in `data[start:end]`."""
@@ -39,11 +46,12 @@ class Framing:
 
 @dataclass(frozen=True)
 class Slice:
-    """The records of an input that begin in `[start, end)`."""
+    """The records of an input that begin in `[start, end)`. If `exact`, they fill it."""
 
     input: Input
     start: int
     end: int
+    exact: bool = False
 
 
 @dataclass(frozen=True, order=True)
@@ -55,6 +63,28 @@ class Origin:
     offset: int
 
 
+@dataclass
+class Findings:
+    """What reading some rows showed, besides their order.
+
+    `spellings` has an example for each (key, kind of spelling). `present` has each key that some
+    JSON line holds, and -1 if there was any line.
+    """
+
+    blank_rows: int = 0
+    spellings: dict[tuple[int, str], Example] = field(default_factory=dict)
+    present: set[int] = field(default_factory=set)
+
+    @classmethod
+    def joined(cls, parts: Iterable["Findings"]) -> "Findings":
+        whole = cls()
+        for part in parts:
+            whole.blank_rows += part.blank_rows
+            whole.spellings = part.spellings | whole.spellings
+            whole.present |= part.present
+        return whole
+
+
 @dataclass(frozen=True)
 class Loaded:
     """Whole records, each with its ending, in `data[:size]`. `data` is writable and has slack."""
@@ -62,12 +92,21 @@ class Loaded:
     data: Bytes
     size: int
     origins: tuple[Origin, ...] = ()
+    findings: Findings = field(default_factory=Findings)
 
     @classmethod
     def of(cls, records: bytes | Bytes, origins: tuple[Origin, ...] = ()) -> "Loaded":
         data = np.empty(len(records) + SLACK, np.uint8)
         data[: len(records)] = np.frombuffer(records, np.uint8)
         return cls(data, len(records), origins)
+
+    @property
+    def is_sample(self) -> bool:
+        """A sample's records may be cut short, which is no error."""
+        return not self.origins
+
+    def error(self, position: int, problem: str) -> RecordError:
+        return RecordError(*self.locate(position), problem)
 
     def locate(self, position: int) -> tuple[str, int]:
         """The file and the offset that a byte came from."""
@@ -127,11 +166,19 @@ class _Buffer:
         self.end += count
         return self.data[self.end - count : self.end]
 
+    def close(self, framing: Framing) -> None:
+        """End the last record of a file that does not."""
+        closing = framing.closing or framing.endings[:1]
+        closing = closing.removeprefix(self.data[self.end - 1 : self.end].tobytes())
+        self.extend(len(closing))[:] = list(closing)
+
 
 def _append_records(buffer: _Buffer, part: Slice, framing: Framing) -> Origin:
     source, name, base = part.input.source, part.input.name, buffer.end
-    if not framing.endings:
+    if part.exact or not framing.endings:
         source.read_into(part.start, buffer.extend(part.end - part.start))
+        if framing.endings and buffer.data[buffer.end - 1] not in framing.endings:
+            buffer.close(framing)
         return Origin(base, name, part.start)
 
     # Only a chunk's first slice starts mid-file. The byte before it tells if a record starts there.
@@ -159,7 +206,7 @@ def _append_records(buffer: _Buffer, part: Slice, framing: Framing) -> Origin:
             source.read_into(read, buffer.extend(more))
             read += more
         else:
-            buffer.extend(1)[0] = framing.endings[0]
+            buffer.close(framing)
     buffer.end = end
     start = max(base, buffer.first)
     return Origin(start - buffer.first, name, offset + start - base)

@@ -17,6 +17,7 @@ from shuttle.sorting.chunks import Chunk, Framing, split
 from shuttle.sorting.layout import plan_layout
 from shuttle.sorting.options import flag
 from shuttle.sorting.plan import FED, FedChunk, Outcome, SortPlan
+from shuttle.sorting.quoting import whole_chunks
 from shuttle.sorting.request import Request
 from shuttle.sorting.sample import take_sample
 from shuttle.storage import Buffer, Location
@@ -34,16 +35,17 @@ def sort_on_cluster(
         layout = plan_layout(
             request.size, request.format, settings, cluster.slots, cluster.task_memory
         )
-        chunks = list(split(request.inputs, framing, layout.chunk_size)) or [Chunk(())]
         sample = take_sample(request.inputs, framing, _SAMPLES_PER_PARTITION * layout.partitions)
         _check_room(request, sample, cluster)
         sees_inputs = cluster.sees([each.source for each in request.inputs], None)
         sees_output = not output.is_stream and cluster.sees([], output.location)
+        cut = split if sees_inputs else whole_chunks
+        chunks = list(cut(request.inputs, framing, layout.chunk_size)) or [Chunk(())]
         with open_job(cluster, identity=_identity(request), options=options) as job:
             plan = SortPlan(
                 chunks=chunks if sees_inputs else _feed(job, chunks, framing),
                 sample=sample,
-                sorters=layout.sorters(request.format),
+                format=request.format,
                 layout=layout,
                 header=request.header,
                 output=output.location if sees_output else None,

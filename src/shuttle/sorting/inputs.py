@@ -21,16 +21,33 @@ STANDARD_STREAM = "-"
 
 @dataclass(frozen=True)
 class Input:
-    """A file's records, which begin at `start`, on line `line`. `name` is for messages."""
+    """A file's records, which begin at `start`. `name` is for messages."""
 
     name: str
     source: Source
     start: int = 0
-    line: int = 1
 
     @property
     def size(self) -> int:
         return self.source.size - self.start
+
+    def line_at(self, offset: int, ending: bytes) -> int:
+        """The number of the line that holds a byte. It reads all before it, so is for errors."""
+        steps = range(0, offset, 16 * MIB)
+        return 1 + sum(
+            self.source.read(at, min(steps.step, offset - at)).count(ending) for at in steps
+        )
+
+
+class RecordError(InputError):
+    """What is wrong at `offset` in the input `name`. The client then works out the line."""
+
+    def __init__(self, name: str, offset: int, problem: str) -> None:
+        super().__init__(name, offset, problem)
+        self.name, self.offset, self.problem = name, offset, problem
+
+    def __str__(self) -> str:
+        return f"{self.name}, offset {self.offset}: {self.problem}"
 
 
 def open_inputs(

@@ -48,7 +48,7 @@ class Layout:
 def fits_one_chunk(size: int, format: Format, settings: SortSettings, memory: int) -> bool:
     """Whether one thread should sort `size` bytes, with all their runs in `memory`."""
     # Runs of one-byte records are five times their size, and more with keys.
-    roomy = size * (_copies(format) + 4) <= max(memory, _LEAST_MEMORY)
+    roomy = size * (format.copies + 4) <= max(memory, _LEAST_MEMORY)
     return roomy and size <= (settings.chunk_size or _LONE_CHUNK)
 
 
@@ -60,7 +60,7 @@ def plan_layout(
     chunk_size = settings.chunk_size
     if chunk_size is None:
         wanted = min(max(_CHUNK, size // _MOST_CHUNKS), max(size // (2 * slots), MIB))
-        chunk_size = min(wanted, memory * 3 // 4 // _copies(format), LARGEST_CHUNK)
+        chunk_size = min(wanted, memory * 3 // 4 // format.copies, LARGEST_CHUNK)
         chunk_size = _even_share(size, chunk_size, slots)
     elif chunk_size > LARGEST_CHUNK:
         if size > LARGEST_CHUNK:
@@ -79,11 +79,6 @@ def plan_layout(
         merge_memory=merge_memory,
         batch_size=settings.batch_size,
     )
-
-
-def _copies(format: Format) -> int:
-    """How many times its size a chunk takes: itself, its run, and with keys, those and entries."""
-    return 2 + (1 + 2 * format.key_count if format.key_count else 0)
 
 
 def _even_share(size: int, most: int, slots: int) -> int:

@@ -1,5 +1,6 @@
 """The options of one sort."""
 
+import codecs
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,8 @@ from shuttle.errors import UsageError
 from shuttle.settings.sort import SortSettings
 from shuttle.sizes import KIB, parse_size
 from shuttle.sorting.keys.spec import LineKey, Modifiers, line_keys
+
+_DELIMITER_NAMES = {b"comma": b",", b"semicolon": b";", b"pipe": b"|", b"tab": b"\t", b"\\t": b"\t"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,15 +29,39 @@ class OrderOptions(Modifiers):
     format: str | None = None
     record_size: int | str | None = None
     key_size: int | str | None = None
+    by: str | int | Sequence[str | int] = ()
+    no_header: bool = False
+    delimiter: str | bytes | None = None
+    encoding: str | None = None
 
     def __post_init__(self) -> None:
         self.line_keys()
         if not isinstance(self.header, int) or self.header < 0:
             raise UsageError(f"--header takes a number of lines, not {self.header!r}")
+        if self.header and self.no_header:
+            raise UsageError("give only one of --header and --no-header")
+        if self.delimiter_byte in (b'"', b"\n", b"\r") or len(self.delimiter_byte) > 1:
+            raise UsageError(
+                f"--delimiter must be one byte, and no quote or line break, not {self.delimiter!r}"
+            )
+        if self.encoding is not None:
+            _check_encoding(self.encoding)
+
+    @property
+    def by_specs(self) -> list[str]:
+        return _listed(self.by)
+
+    @property
+    def prefix(self) -> bytes:
+        return os.fsencode(self.header_prefix or "")
+
+    @property
+    def delimiter_byte(self) -> bytes:
+        given = os.fsencode(self.delimiter or "")
+        return _DELIMITER_NAMES.get(given.lower(), given)
 
     def line_keys(self) -> tuple[LineKey, ...]:
-        specs = [self.key] if isinstance(self.key, str | int) else self.key
-        return line_keys([str(spec) for spec in specs], self.field_separator, self)
+        return line_keys(_listed(self.key), self.field_separator, self)
 
     def given(self) -> dict[str, object]:
         """The options that were set, by name."""
@@ -78,6 +105,19 @@ class SortOptions(OrderOptions):
         if not (share := str(self.buffer_size)[:-1]).isdecimal():
             raise UsageError(f"-S: {self.buffer_size!r} is not a share; write it like 50%")
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") * int(share) // 100
+
+
+def _listed(specs: str | int | Sequence[str | int]) -> list[str]:
+    return [str(specs)] if isinstance(specs, str | int) else list(map(str, specs))
+
+
+def _check_encoding(name: str) -> None:
+    try:
+        keeps_ascii = codecs.decode(b'a,"\n', name, "replace") == 'a,"\n'
+    except (LookupError, ValueError, AssertionError):
+        raise UsageError(f"--encoding {name} is unknown; try utf-8, latin-1 or cp1252") from None
+    if not keeps_ascii:
+        raise UsageError(f"shuttle does not sort {name}; convert it with: iconv -f {name} -t UTF-8")
 
 
 def flag(name: str) -> str:

@@ -1,5 +1,6 @@
 """The whole sort: choose splitters, sort each chunk, merge each key range, publish the output."""
 
+import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -8,7 +9,9 @@ from typing import Any, NamedTuple, TypeAlias
 from shuttle import storage
 from shuttle.errors import InputError, JobError
 from shuttle.jobs import Attempt, Stage, StageResult
-from shuttle.sorting.chunks import Chunk, Loaded, Origin
+from shuttle.sorting import quoting
+from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded, Origin
+from shuttle.sorting.formats.base import Format
 from shuttle.sorting.layout import Layout
 from shuttle.sorting.sorters.base import Block, Sorter, Splitter, UnfitError
 from shuttle.storage import Buffer, Location, Receipt, Staged
@@ -31,6 +34,7 @@ class Sorted(NamedTuple):
 
     records: int
     runs: tuple[int, ...]
+    findings: Findings
 
 
 class Runs(NamedTuple):
@@ -47,6 +51,7 @@ class Outcome(NamedTuple):
     written: int
     size: int
     passes: int
+    blank_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -55,17 +60,15 @@ class SortPlan:
 
     chunks: Sequence[Chunk | FedChunk]
     sample: bytes
-    sorters: Sequence[Sorter]
+    format: Format
     layout: Layout
     header: bytes
     output: Location | None
     replaces_input: bool
 
     def stages(self) -> Stages:
-        for sorter in self.sorters:
-            results, runs = yield from self._sort(sorter)
-            if runs:
-                break
+        chunks = yield from self._whole_chunks()
+        sorter, results, runs = yield from self._sort(chunks)
         records = sum(result.records for result in results)
         largest = [size for result in results for size in result.runs]
         batch_size = self.layout.runs_at_once(sum(largest) // max(len(largest), 1))
@@ -76,26 +79,36 @@ class SortPlan:
         if not sorter.format.unique:
             _reconcile(records, sum(runs.records))
         written, size = yield from self._merge(sorter, runs)
-        return Outcome(records, written, size + len(self.header), passes)
+        blank_rows = sum(result.findings.blank_rows for result in results)
+        return Outcome(records, written, size + len(self.header), passes, blank_rows)
 
-    def _sort(self, sorter: Sorter) -> Stages:
-        choose = partial(choose_splitters, sorter, self.layout.partitions, len(self.chunks))
-        (splitters,) = (yield Stage(f"split-{sorter.name}", choose, [self.sample])).values
-        if splitters is None:
-            return [], None
-        name = f"sort-{sorter.name}"
-        result = yield Stage(
-            name,
-            partial(sort_chunk, sorter, splitters),
-            self.chunks,
-            kind="sort",
-            sizes=[chunk.size for chunk in self.chunks],
-            partitions=len(splitters) + 1,
-        )
-        if None in result.values:
-            return [], None
+    def _whole_chunks(self) -> Stages:
+        chunks = [chunk for chunk in self.chunks if isinstance(chunk, Chunk) and chunk.slices]
+        if self.format.framing.delimiter is None or not chunks:
+            return self.chunks
+        task = partial(survey_chunk, self.format.framing)
+        result = yield Stage("survey", task, chunks, kind="survey", sizes=_sizes(chunks))
+        return quoting.align(chunks, result.values)
+
+    def _sort(self, chunks: Sequence[Chunk | FedChunk]) -> Stages:
+        """Sort with the quickest sorter that might do, and again if the input proves it wrong."""
+        sorters, guess, abandoned = self.layout.sorters(self.format), True, tuple[str, ...]()
+        for round in itertools.count(1):
+            choose = partial(choose_splitters, sorters, guess, self.layout.partitions, len(chunks))
+            split = yield Stage(f"split-{round}", choose, [self.sample], releases=abandoned)
+            ((sorter, splitters),) = split.values
+            name = f"sort-{round}"
+            task = partial(sort_chunk, sorter, splitters)
+            partitions = len(splitters) + 1
+            result = yield Stage(name, task, chunks, "sort", _sizes(chunks), partitions)
+            format = self.format
+            if None not in result.values:
+                findings = Findings.joined(done.findings for done in result.values)
+                if (format := sorter.format.settled(findings, final=True)) == sorter.format:
+                    break
+            sorters, guess, abandoned = self.layout.sorters(format)[-1:], False, (name,)
         names = [(i, run) for i, done in enumerate(result.values) for run in range(len(done.runs))]
-        return result.values, _runs(name, names, result)
+        return sorter, result.values, _runs(name, names, result)
 
     def _merge_batches(self, sorter: Sorter, runs: Runs, batch_size: int, name: str) -> Stages:
         batches = [runs.names[i : i + batch_size] for i in range(0, len(runs.names), batch_size)]
@@ -135,15 +148,21 @@ class SortPlan:
         return sum(m.records for m in result.values), sum(m.size for m in result.values)
 
 
+def survey_chunk(framing: Framing, attempt: Attempt, chunk: Chunk) -> quoting.Survey:
+    return quoting.survey(framing, chunk)
+
+
 def choose_splitters(
-    sorter: Sorter, partitions: int, chunks: int, attempt: Attempt, sample: bytes
-) -> list[Splitter] | None:
-    try:
-        return sorter.splitters(sample, partitions, chunks)
-    except UnfitError:
-        return None
-    except InputError:
-        return []  # a sort task will meet the same record, and can say where it is
+    sorters: Sequence[Sorter], guess: bool, partitions: int, chunks: int, _: Attempt, sample: bytes
+) -> tuple[Sorter, list[Splitter]]:
+    """The first sorter that fits the sample, and its splitters."""
+    for sorter in sorters:
+        try:
+            sorter = sorter.guessed(sample) if guess else sorter
+            return sorter, sorter.splitters(sample, partitions, chunks)
+        except (UnfitError, InputError):
+            continue
+    return sorters[-1], []  # a sort task will meet the bad record, and can say where it is
 
 
 def sort_chunk(
@@ -165,7 +184,7 @@ def sort_chunk(
             largest.append(max(len(block.data) for block in run.blocks))
     except UnfitError:
         return None
-    return Sorted(records, tuple(largest))
+    return Sorted(records, tuple(largest), loaded.findings)
 
 
 def merge_batch(
@@ -241,6 +260,10 @@ def _push(attempt: Attempt, block: Block, run: int) -> None:
     attempt.writer.write(
         block.partition, block.data, run=run, records=block.records, size=block.size
     )
+
+
+def _sizes(chunks: Sequence[Chunk | FedChunk]) -> list[int]:
+    return [chunk.size for chunk in chunks]
 
 
 def _runs(shuffle: str, names: list[tuple[int, int]], result: StageResult) -> Runs:

@@ -20,6 +20,8 @@ class SortReport(Report):
     records: int = 0
     records_written: int = 0
     merge_passes: int = 0
+    blank_rows: int = 0
+    repeats: int = 0
 
     @property
     def sort_tasks(self) -> TaskCounts:
@@ -31,14 +33,12 @@ class SortReport(Report):
 
     def rows(self) -> list[tuple[str, str]]:
         names = self.inputs[0] if len(self.inputs) == 1 else f"{len(self.inputs):,} files"
-        dropped = self.records - self.records_written if self.merge_passes else 0
+        dropped = {"repeats dropped": self.repeats, "blank lines dropped": self.blank_rows}
+        counts = [f"{self.records:,}", *(f"{n:,} {what}" for what, n in dropped.items() if n)]
         return [
             ("Input", f"{names} ({format_size(self.input_bytes)}, {self.format})"),
             ("Output", f"{self.output} ({format_size(self.output_bytes)})"),
-            (
-                "Records",
-                f"{self.records:,}" + (f", {dropped:,} dropped as repeats" * bool(dropped)),
-            ),
+            ("Records", ", ".join(counts)),
             ("Chunk size", format_size(self.chunk_size)),
             ("Splits", str(self.splits)),
             ("Merge passes", str(self.merge_passes)),

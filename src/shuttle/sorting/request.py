@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from shuttle.errors import UsageError
+from shuttle.errors import InputError, UsageError
 from shuttle.sorting.formats.base import Format
-from shuttle.sorting.formats.choose import build_format, format_name
-from shuttle.sorting.inputs import Input, open_inputs
+from shuttle.sorting.formats.choose import check_options, format_name, open_format
+from shuttle.sorting.inputs import Input, RecordError, open_inputs
 from shuttle.sorting.options import SortOptions
 from shuttle.sorting.output import Output
 from shuttle.storage import Location
@@ -28,6 +28,12 @@ class Request:
         """Bytes of records, headers apart."""
         return sum(each.size for each in self.inputs)
 
+    def with_line(self, error: RecordError) -> InputError:
+        """`error`, placed by its line."""
+        file = next(each for each in self.inputs if each.name == error.name)
+        line = file.line_at(error.offset, self.format.framing.endings)
+        return InputError(f"{error.name}, line {line}: {error.problem}")
+
 
 def open_request(
     names: Sequence[str], output: str | None, options: SortOptions, stack: ExitStack
@@ -37,16 +43,15 @@ def open_request(
         raise UsageError("options '-co' are incompatible")
     if options.check and len(names) > 1:
         raise UsageError(f"extra operand {names[1]!r} not allowed with -c")
-    build_format(format_name(options, ()), options)
+    check_options(options)
     location = None if output is None else Location.parse(output, options.storage_options)
     target = Output(None, True) if options.check else Output.at(location)
     inputs = open_inputs(names, options.storage_options, options.store, stack)
     if location and any(_same_file(location, each.source.location) for each in inputs):
         target = Output(location, target.is_stream, replaces_input=True)
     name = format_name(options, inputs)
-    format = build_format(name, options)
-    header, inputs = format.take_header(inputs)
-    return Request(options, inputs, target, format, name, header)
+    format, header, bodies = open_format(name, options, inputs)
+    return Request(options, bodies, target, format, name, header)
 
 
 def _same_file(one: Location, other: Location) -> bool:

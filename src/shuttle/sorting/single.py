@@ -1,5 +1,7 @@
 """Work that one thread does best, with no cluster: a lone chunk, `--merge` and `--check`."""
 
+import contextlib
+import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -9,14 +11,16 @@ import numpy as np
 from shuttle.errors import DisorderError
 from shuttle.jobs import TaskCounts
 from shuttle.sizes import KIB, MIB
-from shuttle.sorting.chunks import Chunk, split
+from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries, first_disorder
 from shuttle.sorting.kernels.jit import Bytes
 from shuttle.sorting.kernels.scratch import Scratch
-from shuttle.sorting.output import Output
+from shuttle.sorting.layout import Layout
 from shuttle.sorting.plan import Outcome
+from shuttle.sorting.quoting import whole_chunks
+from shuttle.sorting.request import Request
 from shuttle.sorting.sorters.base import Run, Sorter, UnfitError
 from shuttle.sorting.sorters.entries import EntrySorter, entries_of
 from shuttle.storage import Buffer
@@ -30,61 +34,84 @@ class Finished:
     tasks: dict[str, TaskCounts]
 
 
-def sort_alone(chunk: Chunk, sorters: Sequence[Sorter], header: bytes, output: Output) -> Finished:
+def sort_alone(request: Request, layout: Layout) -> Finished:
     started = time.perf_counter()
-    sorter, runs = _first_fit(chunk, sorters)
+    format = request.format
+    chunk = next(whole_chunks(request.inputs, format.framing, request.size), Chunk(()))
+    sorter, runs, findings = _sorted_runs(chunk, layout.sorters(format))
+    if (format := format.settled(findings, final=True)) != sorter.format:
+        del runs
+        sorter, runs, _ = _sorted_runs(chunk, layout.sorters(format))
     sorting = _one_task(started)
     started = time.perf_counter()
-    written, size = _write(
-        sorter, [[block.data for block in run.blocks] for run in runs], header, output
-    )
-    outcome = Outcome(sum(run.records for run in runs), written, size, 1)
+    written, size = _write(sorter, [[block.data for block in run.blocks] for run in runs], request)
+    outcome = Outcome(sum(run.records for run in runs), written, size, 1, findings.blank_rows)
     return Finished(outcome, {"sort": sorting, "merge": _one_task(started)})
 
 
-def merge_inputs(
-    inputs: Sequence[Input], format: Format, memory: int, header: bytes, output: Output
-) -> Finished:
+def merge_inputs(request: Request, memory: int) -> Finished:
     """Merge the inputs as they are, each as one run."""
     started = time.perf_counter()
-    step = min(max(memory // 8 // max(len(inputs), 1), 4 * KIB), _STEP)
+    format, findings = _settled(request)
+    step = min(max(memory // 8 // max(len(request.inputs), 1), 4 * KIB), _STEP)
     sorter, scratch, records = EntrySorter(format, step, step), Scratch(), 0
 
     def blocks(file: Input) -> Iterator[Bytes]:
         nonlocal records
-        for chunk in split([file], format.framing, step):
+        for chunk in _read([file], format, step):
             # Packed whole before any is given, as the next file reuses the scratch.
             packed = []
-            for lot in entries_of(format, chunk.load(format.framing), step, scratch):
+            for lot in entries_of(format, chunk, step, scratch):
                 records += lot.total
-                packed += sorter.pack(
-                    lot, np.arange(lot.total, dtype=np.int32), np.array([lot.total])
-                )
+                as_read = np.arange(lot.total, dtype=np.int32)
+                packed += sorter.pack(lot, as_read, np.array([lot.total]))
+            del chunk
             yield from (block.data for block in packed)
 
-    written, size = _write(sorter, [blocks(each) for each in inputs], header, output)
+    written, size = _write(sorter, [blocks(each) for each in request.inputs], request)
     tasks = {"sort": TaskCounts(), "merge": _one_task(started)}
-    return Finished(Outcome(records, written, size, 1), tasks)
+    return Finished(Outcome(records, written, size, 1, findings.blank_rows), tasks)
 
 
-def check_inputs(inputs: Sequence[Input], format: Format) -> Finished:
+def check_inputs(request: Request) -> Finished:
     """Raise `DisorderError` unless the inputs, one after the other, are in order."""
+    format, _ = _settled(request)
     scratch, previous, records = Scratch(), None, 0
-    for file in inputs:
-        line = file.line
-        for chunk in split([file], format.framing, _STEP):
-            for lot in entries_of(format, chunk.load(format.framing), _STEP, scratch):
+    for file in request.inputs:
+        for chunk in _read([file], format, _STEP):
+            for lot in entries_of(format, chunk, _STEP, scratch):
                 follows = previous is None or _follows(lot, previous, format.unique)
                 row = first_disorder(lot, format.unique) if follows else 0
                 if row < lot.total:
-                    record = lot.record(row)
-                    shown = record[:-1].decode(errors="surrogateescape")
-                    shown = shown if format.framing.endings else record.hex()
-                    raise DisorderError(f"{file.name}:{line + row}: disorder: {shown}")
+                    _, offset = chunk.locate(int(lot.starts[row]))
+                    raise _disorder(file, offset, lot.record(row), format.framing)
                 previous = lot.compared(lot.total - 1)
-                line += lot.total
-        records += line - file.line
+                records += lot.total
     return Finished(Outcome(records, 0, 0, 0), {"sort": TaskCounts(), "merge": TaskCounts()})
+
+
+def _read(inputs: Sequence[Input], format: Format, step: int) -> Iterator[Loaded]:
+    return (chunk.load(format.framing) for chunk in whole_chunks(inputs, format.framing, step))
+
+
+def _settled(request: Request) -> tuple[Format, Findings]:
+    """The format after a first reading of all the input, where that can change it."""
+    format, scratch, findings = request.format, Scratch(), Findings()
+    for chunk in _read(request.inputs, format, _STEP) if format.is_provisional else ():
+        for _ in entries_of(format, chunk, _STEP, scratch):
+            pass
+        findings = Findings.joined([findings, chunk.findings])
+    return format.settled(findings, final=True), findings
+
+
+def _disorder(file: Input, offset: int, record: bytes, framing: Framing) -> DisorderError:
+    if not framing.endings:
+        return DisorderError(f"{file.name}:{offset // framing.size + 1}: disorder: {record.hex()}")
+    # Numbers may all be on one line, so only their offset tells where one is.
+    place = (
+        file.line_at(offset, framing.endings) if len(framing.endings) == 1 else f"offset {offset}"
+    )
+    return DisorderError(f"{file.name}:{place}: disorder: {os.fsdecode(record[:-1])}")
 
 
 def _follows(lot: Entries, previous: bytes, strict: bool) -> bool:
@@ -92,21 +119,17 @@ def _follows(lot: Entries, previous: bytes, strict: bool) -> bool:
     return not strict if first == previous else (first < previous) == lot.descending
 
 
-def _first_fit(chunk: Chunk, sorters: Sequence[Sorter]) -> tuple[Sorter, list[Run]]:
+def _sorted_runs(chunk: Chunk, sorters: Sequence[Sorter]) -> tuple[Sorter, list[Run], Findings]:
     loaded = chunk.load(sorters[0].format.framing)
     for sorter in sorters[:-1]:
-        try:
-            return sorter, list(sorter.sort(loaded, 0, []))
-        except UnfitError:
-            continue
-    return sorters[-1], list(sorters[-1].sort(loaded, 0, []))
+        with contextlib.suppress(UnfitError):
+            return sorter, list(sorter.sort(loaded, 0, [])), loaded.findings
+    return sorters[-1], list(sorters[-1].sort(loaded, 0, [])), loaded.findings
 
 
-def _write(
-    sorter: Sorter, runs: Sequence[Iterable[Bytes]], header: bytes, output: Output
-) -> tuple[int, int]:
+def _write(sorter: Sorter, runs: Sequence[Iterable[Bytes]], request: Request) -> tuple[int, int]:
     """Merge runs into the output. Returns the records and bytes written."""
-    written, size = 0, len(header)
+    written, size = 0, len(request.header)
 
     def records() -> Iterator[Buffer]:
         nonlocal written, size
@@ -116,10 +139,10 @@ def _write(
             yield block.data
 
     def buffers() -> Iterator[Buffer]:
-        yield header
+        yield request.header
         yield from sorter.format.finish(records())
 
-    output.write(buffers())
+    request.output.write(buffers())
     return written, size
 
 

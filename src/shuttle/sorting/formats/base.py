@@ -1,13 +1,15 @@
 """What a format does: find records, and turn their keys into order-preserving bytes."""
 
+import codecs
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from shuttle.errors import InputError
-from shuttle.sorting.chunks import Framing, Loaded
+from shuttle.sorting.chunks import Findings, Framing, Loaded
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels import entries as kernels
 from shuttle.sorting.kernels.entries import FIELDS, Entries
@@ -46,13 +48,23 @@ class Format(ABC):
         return 0
 
     @property
+    def copies(self) -> int:
+        """How many times its size a chunk takes: itself, its run, and any keys and entries."""
+        return 2 + (1 + 2 * self.key_count if self.key_count else 0)
+
+    @property
     def integer_text(self) -> IntegerText | None:
         """Set if records that are plain integers sort by their values alone."""
         return None
 
-    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
-        """What goes on top of the output, and the inputs without it."""
-        return b"", list(inputs)
+    @property
+    def is_provisional(self) -> bool:
+        """Whether `settled` may change the order."""
+        return False
+
+    def settled(self, findings: Findings, final: bool) -> Self:
+        """The format that `findings` call for. They are `final` if they cover all the input."""
+        return self
 
     def prepare(self, chunk: Loaded) -> None:  # noqa: B027
         """Bring a chunk, in place, into the form that its records are written in."""
@@ -64,6 +76,21 @@ class Format(ABC):
     def finish(self, buffers: Iterable[Buffer]) -> Iterable[Buffer]:
         """The last records of the output, as they are written."""
         return buffers
+
+
+class Opened(NamedTuple):
+    """A format, what goes on top of the output, and the inputs without that."""
+
+    format: Format
+    header: bytes
+    inputs: Sequence[Input]
+
+
+def without_byte_order_marks(inputs: Sequence[Input]) -> list[Input]:
+    mark = codecs.BOM_UTF8
+    return [
+        replace(e, start=len(mark)) if e.source.read(0, len(mark)) == mark else e for e in inputs
+    ]
 
 
 def lines_of(chunk: Loaded, ending: int, most: int, scratch: Scratch) -> Iterator[Offsets]:
@@ -83,7 +110,7 @@ def bare_entries(
     count = len(starts) - 1
     table = scratch.take("records", FIELDS * count, np.uint32)
     kernels.describe_records(starts, count, trim, span, table)
-    return Entries(data, table, count, descending)
+    return Entries(data, table, starts, count, descending)
 
 
 def keyed_entries(

@@ -1,79 +1,94 @@
 """From a sort's options and inputs to its format."""
 
-import os
-from collections.abc import Callable, Sequence
+import importlib
+from collections.abc import Sequence
+from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shuttle.errors import UsageError
-from shuttle.sizes import format_size, parse_size
-from shuttle.sorting.chunks import LARGEST_RECORD
-from shuttle.sorting.formats.base import Format
-from shuttle.sorting.formats.lines import Lines
-from shuttle.sorting.formats.numbers import Numbers, is_one_line_of_integers
-from shuttle.sorting.formats.records import Records
+from shuttle.sorting.formats.base import Opened
+from shuttle.sorting.formats.numbers import is_one_line_of_integers
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.keys.spec import LETTERS
 from shuttle.sorting.options import OrderOptions, flag
 
 
-def _lines(options: OrderOptions) -> Lines:
-    return Lines(
-        descending=options.reverse,
-        unique=options.unique,
-        stable=options.stable,
-        ending=b"\0" if options.zero_terminated else b"\n",
-        keys=options.line_keys(),
-        header_lines=options.header,
-        header_prefix=os.fsencode(options.header_prefix or ""),
-    )
-
-
-def _numbers(options: OrderOptions) -> Numbers:
-    return Numbers(descending=options.reverse, unique=options.unique, stable=options.stable)
-
-
-def _records(options: OrderOptions) -> Records:
-    if options.record_size is None:
-        raise UsageError("--format records needs --record-size")
-    size = parse_size(options.record_size)
-    key_size = size if options.key_size is None else parse_size(options.key_size)
-    if not 0 < size <= LARGEST_RECORD:
-        raise UsageError(f"--record-size must be from 1 byte to {format_size(LARGEST_RECORD)}")
-    if not 0 < key_size <= size:
-        raise UsageError(f"--key-size must be from 1 to the record size, {size}")
-    return Records(
-        descending=options.reverse, unique=options.unique, record_size=size, key_size=key_size
-    )
-
-
 class _Row(NamedTuple):
-    build: Callable[[OrderOptions], Format]
+    """`opener` is a function in `module`, which is imported when it is needed."""
+
+    module: str
+    opener: str
     takes: set[str]
+    extensions: tuple[str, ...] = ()
 
 
 _COMMON = {"format", "reverse", "unique", "stable"}
-_LINE_OPTIONS = {"key", "field_separator", "zero_terminated", "header", "header_prefix"}
+_HEADERS = {"header", "header_prefix"}
+_GNU = {"key", "field_separator", "zero_terminated", *LETTERS.values()}
+_DELIMITED = _COMMON | _HEADERS | {"by", "no_header", "delimiter", "encoding"}
 FORMATS = {
-    "lines": _Row(_lines, _COMMON | _LINE_OPTIONS | set(LETTERS.values())),
-    "numbers": _Row(_numbers, _COMMON | {"numeric_sort"}),
-    "records": _Row(_records, _COMMON | {"record_size", "key_size"}),
+    "lines": _Row("lines", "open_lines", _COMMON | _HEADERS | _GNU),
+    "numbers": _Row("numbers", "open_numbers", _COMMON | {"numeric_sort"}),
+    "records": _Row("records", "open_records", _COMMON | {"record_size", "key_size"}),
+    "csv": _Row("csv", "open_csv", _DELIMITED, (".csv", ".psv")),
+    "tsv": _Row("csv", "open_tsv", _DELIMITED, (".tsv", ".tab")),
+    "jsonl": _Row("jsonl", "open_json_lines", _COMMON | {"by"}, (".jsonl", ".ndjson", ".json")),
 }
+
+
+def check_options(options: OrderOptions) -> None:
+    """Refuse options that go with no format, or not with the one named, before input is read."""
+    if options.format is not None:
+        _require_fit(options.format.lower(), options)
+    elif not any(options.given().keys() <= row.takes for row in FORMATS.values()):
+        _require_fit(_by_options(options) or "lines", options)
 
 
 def format_name(options: OrderOptions, inputs: Sequence[Input]) -> str:
     """The format that was asked for, or else the one that the options and inputs call for."""
     if options.format is not None:
         return options.format.lower()
-    if options.record_size is not None:
-        return "records"
-    could_be_numbers = len(inputs) == 1 and options.given().keys() <= FORMATS["numbers"].takes
-    return "numbers" if could_be_numbers and is_one_line_of_integers(inputs[0]) else "lines"
+    given = options.given().keys()
+    named = {_by_extension(each.name): each.name for each in inputs if each.size}
+    fitting = [name for name in named if name and given <= FORMATS[name].takes]
+    if not options.by_specs and "jsonl" in fitting:
+        fitting.remove("jsonl")  # with no key, its lines are just lines
+    if fitting and len(named) > 1 and (len(fitting) > 1 or not _by_options(options)):
+        one, other = list(named.values())[:2]
+        raise UsageError(f"{one} and {other} seem to be of different formats; give --format")
+    if fitting:
+        return fitting[0]
+    if (name := _by_options(options)) == "csv" and given <= FORMATS["jsonl"].takes:
+        starts = (bytes(each.source.read(0, 64)).lstrip(b"\xef\xbb\xbf \t\r\n") for each in inputs)
+        return "jsonl" if next(filter(None, starts), b"").startswith(b"{") else name
+    could_be_numbers = len(inputs) == 1 and given <= FORMATS["numbers"].takes
+    return "numbers" if could_be_numbers and is_one_line_of_integers(inputs[0]) else name or "lines"
 
 
-def build_format(name: str, options: OrderOptions) -> Format:
+def open_format(name: str, options: OrderOptions, inputs: Sequence[Input]) -> Opened:
+    _require_fit(name, options)
+    module = importlib.import_module(f"{__package__}.{FORMATS[name].module}")
+    opened: Opened = getattr(module, FORMATS[name].opener)(options, inputs)
+    return opened
+
+
+def _by_extension(file: str) -> str | None:
+    extension = PurePosixPath(file).suffix.lower()
+    return next((name for name, row in FORMATS.items() if extension in row.extensions), None)
+
+
+def _by_options(options: OrderOptions) -> str | None:
+    """The first format that takes an option which lines don't."""
+    own = options.given().keys() - FORMATS["lines"].takes
+    return next((name for name, row in FORMATS.items() if own & row.takes), None)
+
+
+def _require_fit(name: str, options: OrderOptions) -> None:
     if name not in FORMATS:
         raise UsageError(f"--format must be one of {', '.join(FORMATS)}, not {name!r}")
     for option in options.given():
         if option not in FORMATS[name].takes:
-            raise UsageError(f"{flag(option)} does not go with --format {name}")
-    return FORMATS[name].build(options)
+            hint = (
+                "; write keys like --by amount:number:desc" if "by" in FORMATS[name].takes else ""
+            )
+            raise UsageError(f"{flag(option)} does not go with --format {name}{hint}")

@@ -1,6 +1,7 @@
 """Lines, ordered as GNU sort orders them in the C locale."""
 
 import dataclasses
+from codecs import BOM_UTF8
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -11,6 +12,7 @@ from shuttle.sorting.formats.base import (
     WHOLE,
     Format,
     IntegerText,
+    Opened,
     bare_entries,
     keyed_entries,
     lines_of,
@@ -20,8 +22,7 @@ from shuttle.sorting.kernels.entries import Entries
 from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import encode_keys
 from shuttle.sorting.keys.spec import LineKey
-
-BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+from shuttle.sorting.options import OrderOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,8 +30,6 @@ class Lines(Format):
     ending: bytes
     keys: tuple[LineKey, ...]
     stable: bool
-    header_lines: int
-    header_prefix: bytes
 
     @property
     def framing(self) -> Framing:
@@ -55,44 +54,51 @@ class Lines(Format):
                 lines = keyed_entries(lines, columns, [key.reverse for key in self.keys], scratch)
             yield lines
 
-    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
-        if not self.header_lines and not self.header_prefix:
-            return b"", list(inputs)
-        top, owner, bodies = b"", "", []
-        for each in inputs:
-            header = self._header_of(each)
-            lines = header.count(self.ending)
-            start = min(len(header), each.source.size)
-            bodies.append(dataclasses.replace(each, start=start, line=lines + 1))
-            if not top:
-                top, owner = header, each.name
-            elif header and _without_style(header) != _without_style(top):
-                raise InputError(
-                    f"the header of {each.name} differs from that of {owner}, and only one can "
-                    "stay on top; make them alike, or pipe the files through cat"
-                )
-        return top, bodies
 
-    def _header_of(self, file: Input) -> bytes:
-        """The first `header_lines` lines, and those after them that start with the prefix."""
-        size = 64 * KIB
-        while size <= LARGEST_RECORD:
-            text = bytes(file.source.read(0, size))
-            whole = len(text) == file.source.size
-            if whole and text and not text.endswith(self.ending):
-                text += self.ending
-            position = lines = 0
-            while end := text.find(self.ending, position) + 1:
-                line = text[position:end].removeprefix(b"" if position else BYTE_ORDER_MARK)
-                marked = self.header_prefix and line.startswith(self.header_prefix)
-                if lines >= self.header_lines and not marked:
-                    return text[:position]
-                position, lines = end, lines + 1
-            if whole:
-                return text
-            size *= 4
-        raise InputError(f"{file.name}: the header is longer than {format_size(LARGEST_RECORD)}")
+def open_lines(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
+    ending = b"\0" if options.zero_terminated else b"\n"
+    format = Lines(
+        descending=options.reverse,
+        unique=options.unique,
+        stable=options.stable,
+        ending=ending,
+        keys=options.line_keys(),
+    )
+    if not options.header and not options.prefix:
+        return Opened(format, b"", inputs)
+    top, owner, bodies = b"", "", []
+    for each in inputs:
+        header = _header_of(each, ending, options.header, options.prefix)
+        bodies.append(dataclasses.replace(each, start=min(len(header), each.source.size)))
+        if not top:
+            top, owner = header, each.name
+        elif header and _without_style(header) != _without_style(top):
+            raise InputError(
+                f"the header of {each.name} differs from that of {owner}, and only one can "
+                "stay on top; make them alike, or pipe the files through cat"
+            )
+    return Opened(format, top, bodies)
+
+
+def _header_of(file: Input, ending: bytes, count: int, prefix: bytes) -> bytes:
+    """The first `count` lines, and those after them that start with `prefix`."""
+    size = 64 * KIB
+    while size <= LARGEST_RECORD:
+        text = bytes(file.source.read(0, size))
+        whole = len(text) == file.source.size
+        if whole and text and not text.endswith(ending):
+            text += ending
+        position = lines = 0
+        while end := text.find(ending, position) + 1:
+            line = text[position:end].removeprefix(b"" if position else BOM_UTF8)
+            if lines >= count and not (prefix and line.startswith(prefix)):
+                return text[:position]
+            position, lines = end, lines + 1
+        if whole:
+            return text
+        size *= 4
+    raise InputError(f"{file.name}: the header is longer than {format_size(LARGEST_RECORD)}")
 
 
 def _without_style(header: bytes) -> bytes:
-    return header.removeprefix(BYTE_ORDER_MARK).replace(b"\r\n", b"\n")
+    return header.removeprefix(BOM_UTF8).replace(b"\r\n", b"\n")

@@ -1,6 +1,6 @@
 """Integers between any white space, written with single spaces and a final newline."""
 
-import dataclasses
+import codecs
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,17 +14,19 @@ from shuttle.sorting.formats.base import (
     WHOLE,
     Format,
     IntegerText,
+    Opened,
     bare_entries,
     keyed_entries,
     lines_of,
+    without_byte_order_marks,
 )
-from shuttle.sorting.formats.lines import BYTE_ORDER_MARK
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import FIELDS, Entries
 from shuttle.sorting.kernels.lines import SPACE, blank_to_spaces, find_integer_tokens
 from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import encode_column
 from shuttle.sorting.keys.spec import KeyType
+from shuttle.sorting.options import OrderOptions
 from shuttle.storage import Buffer
 from shuttle.storage.store import as_bytes
 
@@ -48,13 +50,6 @@ class Numbers(Format):
     def integer_text(self) -> IntegerText:
         return IntegerText(SPACE, self.descending, skip_empty=True)
 
-    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
-        marked = [each.source.read(0, len(BYTE_ORDER_MARK)) == BYTE_ORDER_MARK for each in inputs]
-        return b"", [
-            dataclasses.replace(each, start=mark * len(BYTE_ORDER_MARK))
-            for each, mark in zip(inputs, marked, strict=True)
-        ]
-
     def prepare(self, chunk: Loaded) -> None:
         blank_to_spaces(chunk.data, chunk.size)
 
@@ -69,11 +64,12 @@ class Numbers(Format):
                 raise _not_an_integer(chunk, int(starts[~count]), int(starts[~count + 1]) - 1)
             rows = tokens.table[: FIELDS * tokens.total].reshape(-1, FIELDS)
             rows[:count] = rows[np.diff(starts) > 1]
+            tokens = tokens._replace(starts=begins, total=count)
             size = int(starts[-1] - starts[0])
             key = encode_column(
                 KeyType.NUMERIC, chunk.data, begins, ends, count, size, scratch, "key"
             )
-            yield keyed_entries(tokens._replace(total=count), [key], [self.descending], scratch)
+            yield keyed_entries(tokens, [key], [self.descending], scratch)
 
     def finish(self, buffers: Iterable[Buffer]) -> Iterator[Buffer]:
         ending = b""
@@ -85,9 +81,14 @@ class Numbers(Format):
         yield ending and b"\n"
 
 
+def open_numbers(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
+    format = Numbers(descending=options.reverse, unique=options.unique, stable=options.stable)
+    return Opened(format, b"", without_byte_order_marks(inputs))
+
+
 def is_one_line_of_integers(file: Input) -> bool:
     """Whether a file starts with several integers, and has no second line."""
-    start = bytes(file.source.read(0, 64 * KIB)).removeprefix(BYTE_ORDER_MARK)
+    start = bytes(file.source.read(0, 64 * KIB)).removeprefix(codecs.BOM_UTF8)
     if not _INTEGERS_ON_A_LINE.fullmatch(start):
         return False
     ended = False

@@ -5,12 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shuttle.errors import InputError
-from shuttle.sorting.chunks import Framing, Loaded
-from shuttle.sorting.formats.base import Format, bare_entries
+from shuttle.errors import InputError, UsageError
+from shuttle.sizes import format_size, parse_size
+from shuttle.sorting.chunks import LARGEST_RECORD, Framing, Loaded
+from shuttle.sorting.formats.base import Format, Opened, bare_entries
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries
 from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.sorting.options import OrderOptions
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,17 +24,29 @@ class Records(Format):
     def framing(self) -> Framing:
         return Framing(size=self.record_size)
 
-    def take_header(self, inputs: Sequence[Input]) -> tuple[bytes, list[Input]]:
-        for each in inputs:
-            if extra := each.size % self.record_size:
-                raise InputError(
-                    f"{each.name}: the record at offset {each.size - extra} has {extra} bytes, "
-                    f"not {self.record_size}; is the file cut short, or --record-size wrong?"
-                )
-        return super().take_header(inputs)
-
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
         step = most * self.record_size
         for start in range(0, chunk.size, step):
             starts = np.arange(start, min(start + step, chunk.size) + 1, self.record_size)
             yield bare_entries(chunk.data, starts, 0, self.key_size, self.descending, scratch)
+
+
+def open_records(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
+    if options.record_size is None:
+        raise UsageError("--format records needs --record-size")
+    size = parse_size(options.record_size)
+    key_size = size if options.key_size is None else parse_size(options.key_size)
+    if not 0 < size <= LARGEST_RECORD:
+        raise UsageError(f"--record-size must be from 1 byte to {format_size(LARGEST_RECORD)}")
+    if not 0 < key_size <= size:
+        raise UsageError(f"--key-size must be from 1 to the record size, {size}")
+    for each in inputs:
+        if extra := each.size % size:
+            raise InputError(
+                f"{each.name}: the record at offset {each.size - extra} has {extra} bytes, "
+                f"not {size}; is the file cut short, or --record-size wrong?"
+            )
+    format = Records(
+        descending=options.reverse, unique=options.unique, record_size=size, key_size=key_size
+    )
+    return Opened(format, b"", inputs)

@@ -39,10 +39,14 @@ SHORT_SIZE = 1 << 10  # every entry below this size has a short header
 
 
 class Entries(NamedTuple):
-    """Entry i is described by `table[FIELDS * i:]`: START in `data`, SIZE, SPAN and KEY length."""
+    """Entry i is described by `table[FIELDS * i:]`: START in `data`, SIZE, SPAN and KEY length.
+
+    Its record was at `starts[i]` in the chunk.
+    """
 
     data: Bytes
     table: Table
+    starts: Offsets
     total: int
     descending: bool
 
@@ -58,6 +62,14 @@ class Entries(NamedTuple):
 @inline
 def field(table: Table, row: int, name: int) -> int:
     return int(get(table, FIELDS * row + name))
+
+
+@inline
+def describe_row(table: Table, row: int, start: int, size: int, span: int, key: int) -> None:
+    put(table, FIELDS * row + START, start)
+    put(table, FIELDS * row + SIZE, size)
+    put(table, FIELDS * row + SPAN, span)
+    put(table, FIELDS * row + KEY, key)
 
 
 @inline
@@ -138,10 +150,7 @@ def describe_records(starts: Offsets, count: int, trim: int, most: int, table: T
     """Make records their own entries. All but the last `trim` bytes compare, `most` at most."""
     for row in range(count):
         size = get(starts, row + 1) - get(starts, row)
-        put(table, FIELDS * row + START, get(starts, row))
-        put(table, FIELDS * row + SIZE, size)
-        put(table, FIELDS * row + SPAN, min(size - trim, most))
-        put(table, FIELDS * row + KEY, 0)
+        describe_row(table, row, get(starts, row), size, min(size - trim, most), 0)
 
 
 @kernel
@@ -170,10 +179,7 @@ def join_keys(records: Entries, columns: Offsets, inverted: Offsets, data: Bytes
         span = field(table, row, SPAN)
         copy_over(data, position, records.data, field(table, row, START), size)
         position += size
-        put(table, FIELDS * row + START, start)
-        put(table, FIELDS * row + SIZE, key + size)
-        put(table, FIELDS * row + SPAN, key + span)
-        put(table, FIELDS * row + KEY, key)
+        describe_row(table, row, start, key + size, key + span, key)
 
 
 @kernel

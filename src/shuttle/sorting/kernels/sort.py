@@ -58,7 +58,7 @@ def sort_entries(entries: Entries, order: Rows, groups: Rows, space: WordSpace) 
     sorts words of (next few bytes, place in the group). Ties form the next groups, which `groups`
     stacks as (first, end, depth).
     """
-    data, table, total, descending = entries
+    data, table, _, total, descending = entries
     words = space.words
     for row in range(total):
         put(order, row, row)

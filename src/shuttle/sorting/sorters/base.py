@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, ClassVar, NamedTuple, Self
 
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
@@ -46,6 +46,14 @@ class Sorter(ABC):
     format: Format
     run_records: int
     block_size: int
+
+    def guessed(self, sample: bytes) -> Self:
+        """This sorter, reading ambiguous spellings as `sample` suggests."""
+        if not self.format.is_provisional:
+            return self
+        loaded = Loaded.of(sample)
+        self._sample_keys(loaded)
+        return replace(self, format=self.format.settled(loaded.findings, final=False))
 
     def splitters(self, sample: bytes, partitions: int, chunks: int) -> list[Splitter]:
         """Splitters that cut `sample`, which is in input order, into even partitions."""

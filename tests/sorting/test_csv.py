@@ -1,0 +1,211 @@
+"""Delimited tables, as people save them."""
+
+import csv
+import io
+import random
+
+import pandas as pd
+import pytest
+
+import shuttle
+from shuttle.errors import DisorderError, InputError, UsageError
+
+CHUNKED = pytest.mark.parametrize("chunk_size", [None, 23])
+SALES = "region,amount\nwest,10\neast,9.5\nwest,007\neast,1e3\nwest,\n"
+BY_AMOUNT = "region,amount\nwest,007\neast,9.5\nwest,10\neast,1e3\nwest,\n"
+
+
+@pytest.fixture
+def table(sort, write):
+    """Sorts text as files named `*.csv`, and gives text."""
+
+    def table(*texts, name="t.csv", **options):
+        paths = [write(text, f"{place}{name}") for place, text in enumerate(texts)]
+        return sort(*paths, **options).decode()
+
+    return table
+
+
+@CHUNKED
+def test_rows_are_sorted_by_named_columns_and_keep_their_text(table, chunk_size):
+    assert table(SALES, by="amount", chunk_size=chunk_size) == BY_AMOUNT
+    output = table(SALES, by=["region", "amount:desc"], chunk_size=chunk_size)
+    assert output == "region,amount\neast,1e3\neast,9.5\nwest,10\nwest,007\nwest,\n"
+
+
+def test_the_order_is_that_of_pandas(table):
+    rng = random.Random(0)
+    words = ["", "a", "B", 'say "hi"', "x,y", "two\nlines", "é"]
+    frame = pd.DataFrame(
+        [(rng.choice(words) or None, rng.randrange(-40, 40) / 4, row) for row in range(3000)],
+        columns=["word", "value", "row"],
+    )
+    output = table(frame.to_csv(index=False), by=["word:desc", "value"], chunk_size="5K")
+    expected = frame.sort_values(["word", "value"], ascending=[False, True], kind="stable")
+    assert output == expected.to_csv(index=False)
+
+
+STYLES = {
+    "CRLF": lambda text: text.replace("\n", "\r\n"),
+    "CR": lambda text: text.replace("\n", "\r"),
+    "semicolons": lambda text: text.replace(",", ";").replace(".", ","),
+    "tabs": lambda text: text.replace(",", "\t"),
+    "pipes": lambda text: text.replace(",", "|"),
+    "BOM and quotes": lambda text: '\ufeff"' + text.replace(",", '","').replace("\n", '"\n"')[:-1],
+    "a title": lambda text: "Sales, by region, for 2026\n\n" + text,
+    "a padded title": lambda text: "amount,\n,\n" + text,
+    "a sep line": lambda text: "sep=;\n" + text.replace(",", ";"),
+    "another case": lambda text: text.replace("amount", " AMOUNT "),
+    "trailing delimiters": lambda text: text.replace("\n", ",\n").replace("amount,", "amount"),
+}
+
+
+@CHUNKED
+@pytest.mark.parametrize("style", STYLES)
+def test_a_file_saved_another_way_gives_the_same_order(table, style, chunk_size):
+    saved, expected = STYLES[style](SALES), STYLES[style](BY_AMOUNT)
+    assert table(saved, by="amount", name="T.CSV", chunk_size=chunk_size) == expected
+    assert table(saved.rstrip("\r\n"), by="amount", chunk_size=chunk_size) == expected
+
+
+@CHUNKED
+def test_blank_lines_are_no_rows_unless_there_is_one_column(table, sort, chunk_size):
+    spaced = SALES.replace("east", "\n \r\neast") + "\n"
+    assert table(spaced, by="amount", chunk_size=chunk_size) == BY_AMOUNT
+    assert sort.report.blank_rows == 5
+    assert table("n\n10\n\n9\n", by="n", chunk_size=chunk_size) == "n\n9\n10\n\n"
+
+
+TRICKY_ROWS = [
+    '7,"a\n1,looks like a row\n2,""and this""\n"\n',
+    '3,5" nail\n',
+    '5,"""\n"""\r\n',
+    '4,a"b"\n',
+    '1,"' + "long, " * 30 + '\n,"\n',
+    '"6",""\n',
+    '2,"x" y"\n',
+]
+
+
+@pytest.mark.parametrize("chunk_size", [None, 1, 2, 3, 5, 17, 63, 64, 65, 130])
+def test_quotes_are_followed_exactly_at_any_chunk_size(table, chunk_size):
+    output = table("id,text\n" + "".join(TRICKY_ROWS), by="id", chunk_size=chunk_size)
+    assert output == "id,text\n" + "".join(sorted(TRICKY_ROWS, key=lambda row: row.strip('"')))
+
+
+def test_rows_and_cells_are_those_that_the_csv_module_finds(table):
+    for seed in range(150):
+        rng = random.Random(seed)
+
+        def cell(rng=rng):
+            text = "".join(rng.choices('ab",\n', k=rng.choice([0, 1, 3, 70])))
+            plain = "c" + text.replace(",", "").replace("\n", "")
+            return rng.choice([plain, '"d' + text.replace('"', '""') + '"'])
+
+        rows = [f"{cell()},{cell()}\n" for _ in range(rng.randrange(1, 30))]
+        expected = sorted(rows, key=lambda row: next(csv.reader(io.StringIO(row)))[1])
+        options = {"by": "2:text", "no_header": True, "delimiter": ","}
+        assert table("".join(rows), **options) == "".join(expected), seed
+        if seed % 10 == 0:
+            assert table("".join(rows), chunk_size=41, **options) == "".join(expected), seed
+
+
+@CHUNKED
+@pytest.mark.parametrize("later", ["3,c\n", '3,"c"\n'])
+def test_an_unclosed_quote_is_an_error_with_its_file_and_line(table, chunk_size, later):
+    broken = 'id,text\n1,"a\n"\n2,"b\n' + later + "4,d\n" * 9
+    with pytest.raises(InputError, match=r"0t.csv, line 4: this quote is never closed"):
+        table(broken, 'id,text\n5,"e"\n', by="id", chunk_size=chunk_size)
+
+
+@CHUNKED
+def test_a_row_with_too_many_cells_is_an_error_and_one_with_too_few_has_empty_ones(
+    table, chunk_size
+):
+    with pytest.raises(InputError, match="line 7: this row has more cells than the table's 2"):
+        table(SALES + "east,1,234\n", by="amount", chunk_size=chunk_size)
+    assert table("a,b\nx\ny,1\n", by="b", chunk_size=chunk_size) == "a,b\ny,1\nx\n"
+
+
+@CHUNKED
+def test_many_inputs_share_one_header(table, chunk_size):
+    output = table("a,b\n3,x", "", '\ufeff"a","b"\r\n1,y\r\n', "a,b", by="a", chunk_size=chunk_size)
+    assert output == "a,b\n1,y\r\n3,x\n"
+    with pytest.raises(InputError, match=r"header of .*1t.csv differs .*\['b', 'a'\]"):
+        table("a,b\n1,2\n", "b,a\n1,2\n", by="a")
+
+
+def test_with_no_key_all_columns_count_from_the_left(table):
+    assert table("a,b\nx,10\nx,9\nw,11\n") == "a,b\nw,11\nx,9\nx,10\n"
+    assert table("a\tb\nx\t10\nx\t9\n", name="t.tsv", reverse=True) == "a\tb\nx\t10\nx\t9\n"
+
+
+@pytest.mark.parametrize("text", ["2,b\n1,a\n", "name,city\nbob,oslo\n", "x,NA\ny,1\n"])
+def test_a_first_row_that_could_be_data_is_asked_about(table, text):
+    with pytest.raises(UsageError, match=r"line 1 could be a header or data; give --header 1 "):
+        table(text, by=1)
+    assert table(text, by=1, header=1) == text
+    assert table(text, by=1, no_header=True) == "".join(sorted(text.splitlines(keepends=True)))
+
+
+def test_gnu_flags_mean_plain_lines(table):
+    assert table(SALES, key="2", field_separator=",").endswith("region,amount\n")
+    with pytest.raises(UsageError, match="--key does not go with --format csv"):
+        table(SALES, key="2", by="amount")
+
+
+@pytest.mark.parametrize(
+    ("text", "by", "message"),
+    [
+        (SALES, "amont", "has no column 'amont'; its columns are 'region', 'amount'"),
+        (SALES, "3", "has no column '3'"),
+        ("a,A,b\n1,2,3\n", "a ", "several columns called 'a '; use --by 1 or 2"),
+        ("1,5;2\n3,5;4\n", "1", "could be separated by comma or by semicolon; give --delimiter"),
+        (SALES.encode("utf-16"), "amount", "is UTF-16"),
+        (SALES.encode("utf-16-be"), "amount", "is UTF-16"),
+        ("größe,x\n1,2\n".encode("latin-1"), "größe", "name its --encoding"),
+    ],
+)
+def test_what_cannot_be_known_is_refused_with_the_cause(table, text, by, message):
+    with pytest.raises(shuttle.ShuttleError, match=message):
+        table(text, by=by)
+
+
+def test_legacy_text_passes_through(sort, write):
+    path = write("größe,ort\n10,Köln\n9,Gießen\n".encode("cp1252"), "t.csv")
+    output = sort(path, by="Größe", encoding="cp1252")
+    assert output == "größe,ort\n9,Gießen\n10,Köln\n".encode("cp1252")
+
+
+def test_marked_lines_stay_on_top_and_the_last_may_name_the_columns(table):
+    top = "##format=x\n" * 3000 + "#CHROM\tPOS\n"
+    output = table(
+        top + "chr10\t1\nchr2\t5\n", by="#CHROM:natural", header_prefix="#", name="t.vcf"
+    )
+    assert output == top + "chr2\t5\nchr10\t1\n"
+
+
+@pytest.mark.parametrize("chunk_size", [None, "300K"])
+def test_one_date_in_the_whole_column_settles_how_all_are_read(table, chunk_size):
+    rows = "02/01/2025,x\n01/02/2025,x\n" * 30_000
+    output = table("day,x\n12/25/2025,x\n" + rows, by="day", chunk_size=chunk_size)
+    assert (
+        output
+        == "day,x\n" + "01/02/2025,x\n" * 30_000 + "02/01/2025,x\n" * 30_000 + "12/25/2025,x\n"
+    )
+    with pytest.raises(InputError, match=r"line 2: '02/01/2025' in column 'day' is ambiguous"):
+        table("day,x\n" + rows, by="day", chunk_size=chunk_size)
+
+
+@CHUNKED
+def test_unique_keeps_the_first_row_of_each_key_and_says_so(table, sort, chunk_size):
+    output = table(SALES, by="region", unique=True, reverse=True, chunk_size=chunk_size)
+    assert output == "region,amount\nwest,10\neast,9.5\n"
+    assert sort.report.notes == ("dropped 3 of 5 rows, as they repeat a key",)
+
+
+def test_tables_can_be_checked_and_merged(table, write):
+    assert shuttle.sort(write(BY_AMOUNT, "a.csv"), by="amount", check=True).records == 5
+    with pytest.raises(DisorderError, match=r"b.csv:5: disorder: 9,c"):
+        shuttle.sort(write('n,t\n10,"a\nb"\n\n9,c\n', "b.csv"), by="n", check=True)
+    assert table("n\n2\n10\n", "n\n3\n9\n", by="n", merge=True) == "n\n2\n3\n9\n10\n"
