@@ -1,4 +1,5 @@
 import threading
+from pathlib import Path
 
 import dask.config
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 from shuttle import rpc
 from shuttle.rpc.message import BULK
 from shuttle.session.certificate import throwaway_security
-from tests.support.clusters import PATIENCE, LoopbackCluster, ProcessCluster
+from tests.support.clusters import PATIENCE, LoopbackCluster, Process, ProcessCluster
 from tests.support.endpoints import Spy
 
 
@@ -90,3 +91,12 @@ def test_a_killed_or_stopped_process_fails_asks_and_frees_blocked_senders():
         client.sync(client.scheduler.unregister, address=stopped.address, stimulus_id="silent")
         assert stopped.address in str(relayed.exception(PATIENCE))
         assert isinstance(relayed.exception(), rpc.PeerLostError)
+
+
+def test_the_example_in_the_docs_runs_as_a_script():
+    page = Path(__file__).parents[2] / "docs" / "endpoints.md"
+    example = page.read_text().split("```python\n")[1].split("```")[0]
+    with ProcessCluster(workers=1, preload=False) as cluster:
+        script = Process("python", "-c", example.replace("tcp://scheduler:8786", cluster.address))
+        cluster.callback(script.kill)
+        assert (script.wait(), script.output) == (0, "3\n")
