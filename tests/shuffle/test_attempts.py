@@ -1,7 +1,6 @@
 """Repeated, late and rival attempts, and epochs: one outcome."""
 
 import shutil
-import threading
 import time
 
 import pytest
@@ -127,13 +126,12 @@ def test_a_later_epoch_fences_writers_commits_and_deletion(start, tmp_path):
 def test_an_id_that_is_used_again_waits_for_the_slowest_deleter(start, monkeypatch, background):
     service = start()
     service.write(service.open(maps=1, partitions=1))
-    slow = Gate(storage.remove_tree)
-    deleters = iter([slow, storage.remove_tree])
-    both = threading.Barrier(2)
+    remove = storage.remove_tree
+    slow = Gate(remove)
+    deleters = iter([slow])
 
     def remove_tree(folder):
-        both.wait()
-        next(deleters)(folder)
+        next(deleters, remove)(folder)
 
     monkeypatch.setattr(storage, "remove_tree", remove_tree)
     service.call("close", "test")

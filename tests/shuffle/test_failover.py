@@ -51,6 +51,17 @@ def test_two_writers_fail_over_at_once_in_the_middle_of_their_maps(start, backgr
     service.check(service.workers[0], shuffle)
 
 
+def test_a_reader_whose_source_dies_goes_on_from_the_replicas(start):
+    service = start(sites="abc", partitions_per_worker=1, read_ahead=1)
+    shuffle = service.open(maps=4, partitions=1)
+    service.write(shuffle)
+    blocks = open_reader(service.client, shuffle, 0).blocks()
+    taken = [bytes(next(blocks))]
+    (source,) = (w for w in service.workers if service.endpoint(w).resources.files._files)
+    service.crash(source)
+    assert [*taken, *map(bytes, blocks)] == [b for map in range(4) for b in blocks_of(map, 0)]
+
+
 def test_a_full_disk_sends_the_data_elsewhere(start, tmp_path, full):
     service = start(sites="abc", partitions_per_worker=1)
     shuffle = service.open(maps=3, partitions=3)

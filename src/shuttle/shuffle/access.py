@@ -34,6 +34,13 @@ def open_reader(
 
 def _link(host: Worker | Client, shuffle: Shuffle, check: Callable[[], None]) -> Link:
     node = rpc.node(host)
-    if worker := ShuffleWorker.running.get(node):
+    worker = ShuffleWorker.running.get(node)
+    if not worker and shuffle.settings.in_memory and node.host.in_process:
+        # The client of an embedded cluster can take the same short cut as its tasks.
+        running = ShuffleWorker.running.copy()
+        worker = next(
+            (running[n] for n in running if n.host.scheduler == node.host.scheduler), None
+        )
+    if worker:
         return Link(node, shuffle, check, worker.depots.get(shuffle), worker.resources.counters)
     return Link(node, shuffle, check)

@@ -2,6 +2,7 @@
 
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -48,6 +49,7 @@ class Depot:
         self.problem: Problem | None = None
         self.probed: float | None = None
         self._resources = resources
+        self._entering = threading.Lock()
         self._lock: store.FolderLock | None = None
         self._released: set[str] = set()
         self._sealed = self._doomed = False
@@ -78,7 +80,7 @@ class Depot:
             self.site = self.site or ""
 
     def _enter_store(self) -> None:
-        with self._writing():
+        with self._entering, self._writing():
             if self.shuffle.store and self.root.is_local and not storage.file_info(self.root):
                 raise storage.AccessError(f"cannot use {self.root} as the store: no such folder")
             storage.make_private_folder(self.folder)

@@ -35,8 +35,10 @@ class Depots:
             return depot
 
     def end(self, shuffle: Shuffle, delete: bool) -> Depot | None:
-        """Seal the depot of `shuffle`, for the caller to close. None if it was reopened."""
+        """Seal the depot of `shuffle`, for the caller to close. None if that is past."""
         with self._lock:
+            if shuffle.token in self._endings:
+                return None
             self._endings.add(shuffle, delete)
             known = self._depots.get(shuffle.id)
             if known and known.shuffle.token != shuffle.token:

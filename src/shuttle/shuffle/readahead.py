@@ -68,7 +68,7 @@ class ReadAhead:
         """The stored bytes of a block, fetched now unless they were fetched ahead."""
         if origin in self._failed:  # not worth another wait for each of its blocks
             self._pass(row)
-            raise self._failed[origin]
+            raise self._failed[origin].with_traceback(None)
         self._top_up()
         extent = self._extent_of.get(row)
         try:

@@ -8,7 +8,7 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.errors import ClusterError, DataLostError, StoreError
+from shuttle.errors import ClusterError, DataLostError, ShuttleError, StoreError
 from shuttle.shuffle.blocks import Bytes, checksum, decompress
 from shuttle.shuffle.copies import Copies, Origin, find_copies
 from shuttle.shuffle.link import Link
@@ -110,7 +110,7 @@ class _Fetcher:
         far = ~np.array(self._near)[copies.origin_of[expected]]
         self._ahead = ReadAhead(link, copies, expected[far])
         self._spares: Copies | None = None
-        self._suspects: set[Origin] = set()
+        self._unreachable: set[Origin] = set()
 
     def blocks(self, start: int, stop: int, largest: int) -> Iterator[Bytes]:
         depot, buffer, total = self._link.depot, None, 0
@@ -132,8 +132,7 @@ class _Fetcher:
                     depot.read_into(origin.shelf, segment, offset, block)
                 self._verify(block, expected)
             except (StoreError, ClusterError) as error:
-                self._suspects.add(origin)
-                block = self._recover(int(self._rows[place]), error)
+                block = self._recover(int(self._rows[place]), origin, error)
             total += length
             yield decompress(block, codec, raw_length) if codec else block
         self._link.counters.add("bytes_read", total)
@@ -143,32 +142,32 @@ class _Fetcher:
             self._link.counters.add("checksum_failures")
             raise _ChecksumError("a block does not match its checksum")
 
-    def _recover(self, row: int, error: Exception) -> Bytes:
-        """The block from any copy that is known, or else from any that a new search finds."""
+    def _recover(self, row: int, failed: Origin, error: ShuttleError) -> Bytes:
+        """The block from another copy that is known, or else from any that a new search finds."""
         link, wanted = self._link, self._copies.hashes[row]
-        damaged = isinstance(error, _ChecksumError)
+        errors = [(failed, error)]
         for search in (False, True):
             if search:
                 self._spares = find_copies(link, self._partition, refresh=True, spares=True)
             spares = self._spares or self._copies
+            self._unreachable.update(o for o, why in errors if isinstance(why, ClusterError))
             rows = np.flatnonzero(spares.hashes == wanted).tolist()
             choices = [(spares.origins[spares.origin_of[i]], spares.rows[_FIELDS][i]) for i in rows]
-            for origin, entry in sorted(choices, key=lambda choice: choice[0] in self._suspects):
-                if origin in self._suspects and not search:
+            for origin, entry in sorted(choices, key=lambda choice: choice[0] in self._unreachable):
+                if not search and (origin == failed or origin in self._unreachable):
                     continue
                 segment, offset, length, expected, _, _ = entry.item()
                 try:
                     fetch = origin.fetch(link, segment, offset, length, patient=search)
                     block: Bytes = link.wait(link.start(fetch))
                     self._verify(block, expected)
-                except (StoreError, ClusterError) as failure:
-                    self._suspects.add(origin)
-                    damaged |= isinstance(failure, _ChecksumError)
-                else:
                     return block
+                except (StoreError, ClusterError) as failure:
+                    errors.append((origin, failure))
         # Whatever took a whole segment away has hit other maps too, so that takes an audit.
+        corrupt = any(isinstance(why, _ChecksumError) for _, why in errors)
         map = int(self._copies.rows["map"][row])
-        raise _lost(link, self._partition, f"{error} (map {map})", (map,) if damaged else ())
+        raise _lost(link, self._partition, f"{error} (map {map})", (map,) if corrupt else ())
 
 
 class _ChecksumError(StoreError):

@@ -94,7 +94,8 @@ class ShuffleWorker(rpc.Endpoint):
             closing = asyncio.create_task(asyncio.to_thread(_close, depot))
             self._closing.add(closing)
             closing.add_done_callback(self._closing.discard)
-            await asyncio.shield(closing)
+        if self._closing:  # a repeated message is not answered before the first either
+            await asyncio.wait(self._closing)
 
     async def evacuate(self) -> None:
         """Stop taking pushes, and hand over the blocks that would leave with this worker."""
