@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from shuttle import storage
 from shuttle.cli.main import run as shuttle
 from shuttle.errors import ClusterError, UsageError
 from shuttle.jobs.journal import DeposedError, History, find_journals, records
@@ -32,22 +33,22 @@ def journalled(store, stage):
     return set()
 
 
+def interrupt_job(stage, hand, store, background):
+    """Run a job until only one task of `stage` is left, and close its scheduler."""
+    hand.hold(stage, 5)
+    with JobCluster(store, 2) as cluster:
+        job = background(cluster.job, Transpose(hand), facts=FACTS)
+        hand.wait_for(stage, 5)
+        wait_until(lambda: len(journalled(store, stage)) == 5)
+        cluster.run(cluster.scheduler.close())
+        with pytest.raises(ClusterError):
+            job.result(PATIENCE)
+    hand.let_go()
+
+
 @pytest.fixture
 def interrupt(hand, store, background):
-    """Runs a job until only one task of a stage is left, and closes its scheduler."""
-
-    def interrupt(stage):
-        hand.hold(stage, 5)
-        with JobCluster(store, 2) as cluster:
-            job = background(cluster.job, Transpose(hand), facts=FACTS)
-            hand.wait_for(stage, 5)
-            wait_until(lambda: len(journalled(store, stage)) == 5)
-            cluster.run(cluster.scheduler.close())
-            with pytest.raises(ClusterError):
-                job.result(PATIENCE)
-        hand.let_go()
-
-    return interrupt
+    return lambda stage: interrupt_job(stage, hand, store, background)
 
 
 @pytest.fixture
@@ -135,6 +136,29 @@ def test_after_a_reboot_the_output_is_written_again(interrupt, hand, store):
     report = resume(Transpose(hand), store)[1]
     assert (report.tasks["map"].resumed, report.tasks["reduce"].resumed) == (6, 0)
     assert hand.outputs() == ["output"]
+
+
+def test_parts_of_an_output_that_was_begun_again_never_count(interrupt, start_cluster, hand, store):
+    interrupt("reduce")
+    for file in store.glob("*.job/0*"):
+        found = records.decode(file.read_bytes(), file)
+        file.write_bytes(records.encode(each for each in found if each.get("stage") != "begin"))
+    hand.hold("begin", 0)
+    master = job_master(start_cluster().client)
+    (job,) = master.ask_sync("adopt")
+    hand.wait_for("begin", 0, attempts=2)
+    assert journalled(store, "reduce") == set()
+    hand.let_go()
+    assert master.ask_sync("wait", job).report.tasks["reduce"].resumed == 0
+
+
+def test_a_job_with_its_store_on_s3_resumes(s3_url, hand, background):
+    store, plan = f"{s3_url}/store", Transpose(hand)
+    interrupt_job("reduce", hand, store, background)
+    result, report = resume(plan, store)
+    assert result == plan.expected
+    assert (report.tasks["map"].scheduled, report.tasks["reduce"].scheduled) == (0, 1)
+    assert storage.list_files(Location.parse(store), recursive=True) == []
 
 
 def test_a_master_adopts_the_unfinished_jobs_in_its_store(interrupt, start_cluster, hand):

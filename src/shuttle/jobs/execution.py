@@ -67,7 +67,8 @@ class Execution:
         self._values = await self._restore(stage)
         if len(self._values) < count:
             # No work begins until all that it builds on is recorded, and known to be ours.
-            self._journal.stage_began(stage.name, count, writes_shuffle(stage), stage.undo)
+            voids = self.replay.drop_rest() + ([] if self._values else [stage.name])
+            self._journal.stage_began(stage.name, count, stage.undo, voids)
             await self._journal.flush()
         sizes = [0] * count if stage.sizes is None else [int(size) for size in stage.sizes]
         runner.add_stage(stage.name, stage.kind, sizes, self._values, stage.streamed)

@@ -67,7 +67,7 @@ class Job:
             request = self.request
             self._journal.job_began(self.id, request.identity, request.settings, plan, resumable)
             for fed in self.shuffles.open:
-                self._journal.stage_began(fed, tasks=0, writes=True)
+                self._journal.stage_began(fed, tasks=0)
         self._plan = plan
         self.dispatcher.notify()
         if detach:

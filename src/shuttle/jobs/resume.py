@@ -57,6 +57,12 @@ class Replay:
             )
         return self.winners.pop(stage.name, {})
 
+    def drop_rest(self) -> list[str]:
+        """Forget and name the stages not yet taken, as they built on one that has to run."""
+        names = list(self.winners)
+        self.winners.clear()
+        return names
+
 
 def load_undos(history: History, keyring: Keyring) -> dict[str, Undo]:
     return {

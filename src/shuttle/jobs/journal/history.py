@@ -52,7 +52,6 @@ def _is_private(folder: Location) -> bool:
 @dataclass
 class StageHistory:
     tasks: int
-    writes: bool
     undo: bytes | None
     done: dict[int, tuple[bytes, bytes | None]] = field(default_factory=dict)
     """The value and the commit of each task's winner."""
@@ -91,17 +90,17 @@ class History:
         return history
 
     def distrust_outputs(self) -> None:
-        """Forget all work since an output was begun. A power cut may have taken unsynced bytes."""
-        begun = False
+        """Have outputs begun again. A power cut may have taken unsynced bytes."""
         for stage in self.stages.values():
-            begun = begun or stage.undo is not None
-            if begun and not stage.writes:  # a shuffle's checksums speak for it
+            if stage.undo:
                 stage.done.clear()
 
     def _add(self, record: records.Record) -> None:
         if record["type"] == "stage":
-            stage = StageHistory(record["tasks"], record["writes"], record["undo"])
+            stage = StageHistory(record["tasks"], record["undo"])
             self.stages.setdefault(record["name"], stage)
+            for name in self.stages.keys() & record["voids"]:
+                self.stages[name].done.clear()
         elif record["type"] == "done" and record["stage"] in self.stages:
             # A task is recorded twice only if what it wrote was lost, so the last one counts.
             self.stages[record["stage"]].done[record["task"]] = record["value"], record["commit"]

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shuttle import __version__, storage
@@ -70,8 +70,11 @@ class Journal:
             lambda: fields | {"plan": self.keyring.dumps(plan if resumable else None)}
         )
 
-    def stage_began(self, name: str, tasks: int, writes: bool, undo: object = None) -> None:
-        fields = {"type": "stage", "name": name, "tasks": tasks, "writes": writes}
+    def stage_began(
+        self, name: str, tasks: int, undo: object = None, voids: Sequence[str] = ()
+    ) -> None:
+        """`voids` names the stages whose records so far no longer count."""
+        fields = {"type": "stage", "name": name, "tasks": tasks, "voids": list(voids)}
         self._waiting.append(lambda: fields | {"undo": undo and self.keyring.dumps(undo)})
 
     def task_won(self, stage: str, task: int, value: object, commit: Commit | None) -> None:
