@@ -102,6 +102,13 @@ def test_copies_are_not_decided_until_every_host_has_named_its_site():
     assert state.route(shuffle).copies == 2
 
 
+def test_a_failed_probe_does_not_speak_for_a_neighbour():
+    state, shuffle = opened()
+    state.hear(report("failed", site="", host="h"), 0)
+    state.hear(report("slow", sites={}, host="h"), 0)
+    assert not state.settled(shuffle)
+
+
 def test_a_worker_that_missed_the_end_of_a_shuffle_learns_of_it():
     state, _ = opened()
     state.close("s", delete=True)

@@ -14,7 +14,7 @@ from shuttle.shuffle import Commit
 from shuttle.shuffle.blocks import ENTRY, Batch, block_hashes
 from shuttle.shuffle.messages import Holding
 from shuttle.shuffle.segment import read_index, write_segment
-from shuttle.shuffle.store import find_site, sweep, temporary_folder
+from shuttle.shuffle.store import mark_site, read_site, renew_lease, sweep, temporary_folder
 from shuttle.storage import Location, file_info
 from tests.shuffle.service import flip_bit, segments
 from tests.support.clusters import wait_until
@@ -36,7 +36,7 @@ def age(folder):
 
 def leftover(folder):
     (folder / "shelf").mkdir(parents=True)
-    (folder / "epoch-1").touch()
+    (folder / "epoch-1-w").touch()
     age(folder)
     return folder
 
@@ -86,6 +86,26 @@ def test_a_commit_has_a_stable_encoding():
             Commit.decode(bad)
 
 
+def find_site(folder):
+    mark_site(folder)
+    return read_site(folder)
+
+
+def test_probes_of_different_workers_do_not_disturb_each_other(tmp_path):
+    def probe(worker):
+        for _ in range(50):
+            renew_lease(Location.parse(tmp_path), 1, worker)
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(probe, "abcd"))
+    assert len(os.listdir(tmp_path)) == 4
+
+
+def test_an_emptied_marker_is_replaced(tmp_path):
+    (tmp_path / "site").touch()
+    assert len(find_site(Location.parse(tmp_path))) == 16
+
+
 def test_workers_that_start_together_agree_on_their_site(tmp_path):
     with ThreadPoolExecutor(8) as threads:
         sites = set(threads.map(find_site, [Location.parse(tmp_path / "a")] * 8))
@@ -112,7 +132,7 @@ def test_the_keep_setting_leaves_the_data(start, tmp_path, in_memory):
 def test_the_sweep_takes_only_old_abandoned_shuffles(tmp_path):
     old = leftover(tmp_path / "shuttle-old.shuffle")
     leftover(tmp_path / "shuttle-named.shuffle")
-    (leftover(tmp_path / "shuttle-leased.shuffle") / "epoch-1").touch()
+    (leftover(tmp_path / "shuttle-leased.shuffle") / "epoch-1-w").touch()
     (tmp_path / "shuttle-link.shuffle").symlink_to(leftover(tmp_path / "other"))
     assert sweep(Location.parse(tmp_path), 3600, live={"named"}) == [Location.parse(old)]
     assert len(os.listdir(tmp_path)) == 4
@@ -133,7 +153,7 @@ def test_workers_renew_leases_and_sweep_by_themselves(start, tmp_path):
     service = start(workers=1, retention="400ms")
     shuffle = service.open(maps=1, partitions=1)
     service.write(shuffle)
-    lease = tmp_path / "shuttle-test.shuffle" / f"epoch-{shuffle.epoch}"
+    (lease,) = (tmp_path / "shuttle-test.shuffle").glob("epoch-*")
     written = lease.stat().st_mtime
     wait_until(lambda: not old.exists() and lease.stat().st_mtime > written + 0.5)
     service.check(service.client, shuffle)

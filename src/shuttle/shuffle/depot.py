@@ -48,6 +48,7 @@ class Depot:
         self.site = resources.id if shuffle.settings.in_memory else None
         self.problem: Problem | None = None
         self.probed: float | None = None
+        self.probes = 0
         self._resources = resources
         self._entering = threading.Lock()
         self._lock: store.FolderLock | None = None
@@ -85,9 +86,11 @@ class Depot:
                 raise storage.AccessError(f"cannot use {self.root} as the store: no such folder")
             storage.make_private_folder(self.folder)
             self._lock = self._lock or store.FolderLock(self.folder)
+            store.mark_site(self.folder)
+            store.renew_lease(self.folder, self.shuffle.epoch, self._resources.id)
             if not self.shuffle.settings.in_memory:
-                self.site = store.find_site(self.folder)
-            store.renew_lease(self.folder, self.shuffle.epoch)
+                self.site = store.read_site(self.folder)  # last, so that rivals have had their say
+            self.probes += 1
             self.probed = time.monotonic()
 
     @contextmanager

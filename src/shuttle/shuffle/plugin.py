@@ -147,7 +147,8 @@ class _Keeper:
             logger.debug("Could not sweep: %s", error)
 
     def _probe_is_due(self, depot: Depot) -> bool:
-        if depot.problem:
+        # Outside a disk, a rival's marker may have replaced the one seen in the first probe.
+        if depot.problem or (depot.probes == 1 and not depot.folder.is_local):
             return True
         settings = self._settings
         interval = min(settings.probe_interval, settings.retention / _RENEWALS_PER_RETENTION)

@@ -99,8 +99,10 @@ class Roster:
         A worker that has yet to answer is taken to see what its neighbour on the host sees.
         """
         awake = [m.report for m in self.members.values() if m.exclusion != SILENT]
-        answered = {(r.host, r.store) for r in awake if shuffle.token in r.sites}
-        return bool(answered) and all((r.host, r.store) in answered for r in awake)
+        known = {(r.host, r.store) for r in awake if r.sites.get(shuffle.token)}
+        return bool(awake) and all(
+            shuffle.token in r.sites or (r.host, r.store) in known for r in awake
+        )
 
     def contacts(self, shuffle: Shuffle, without: Container[str] = ()) -> Contacts:
         """Who can read `shuffle`, leaving out workers whose exclusion is in `without`."""

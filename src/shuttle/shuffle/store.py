@@ -20,7 +20,9 @@ from shuttle.storage import Location
 logger = logging.getLogger(__name__)
 
 _FOLDER = re.compile(r"shuttle-(.+)\.shuffle")
-_LEASE = re.compile(r"epoch-(\d+)")
+_LEASE = re.compile(r"epoch-(\d+)-.+")
+_MARKER = "site"
+_SITE_LENGTH = 16
 
 
 def temporary_folder() -> Location:
@@ -41,16 +43,24 @@ def shuffle_folder(root: Location, id: str) -> Location:
     return root / f"shuttle-{check_name(id)}.shuffle"
 
 
-def find_site(folder: Location) -> str:
-    """The id in the folder's marker, made if need be. All who see the same id share the folder."""
-    marker = folder / "site"
-    if storage.file_info(marker) is None:
-        site = secrets.token_hex(8)
-        draft = folder / f"site-{site}" if folder.is_local else marker
+def mark_site(folder: Location) -> None:
+    """Give the folder a marker with a random id, unless it has one."""
+    marker = folder / _MARKER
+    found = storage.file_info(marker)
+    if found is None or found.size != _SITE_LENGTH:  # a power cut may have emptied it
+        site = secrets.token_hex(_SITE_LENGTH // 2)
+        draft = folder / f"site-{site}" if folder.is_local and not found else marker
         storage.write_file(draft, [site.encode()])
-        if folder.is_local:
+        if draft != marker:
             _claim(draft, marker)
-    return storage.read_file(marker).decode(errors="replace") or "blank"
+
+
+def read_site(folder: Location) -> str:
+    """The id in the marker. All who see the same id share the folder."""
+    site = bytearray(_SITE_LENGTH)
+    # Not `read_file`, to which a rival's marker arriving at this moment would be an error.
+    storage.read_into(folder / _MARKER, 0, site)
+    return site.decode(errors="replace")
 
 
 def _claim(draft: Location, marker: Location) -> None:
@@ -66,9 +76,9 @@ def _claim(draft: Location, marker: Location) -> None:
     storage.remove_file(draft)
 
 
-def renew_lease(folder: Location, epoch: int) -> None:
+def renew_lease(folder: Location, epoch: int, worker: str) -> None:
     """Show sweepers that the shuffle is alive, which also shows that the store works."""
-    lease, text = folder / f"epoch-{epoch}", f"{epoch}\n".encode()
+    lease, text = folder / f"epoch-{epoch}-{worker}", f"{epoch}\n".encode()
     storage.write_file(lease, [text])
     if storage.read_file(lease) != text:
         raise StoreError(f"{lease} does not hold what was written to it")
