@@ -80,13 +80,13 @@ def test_broken_json_is_an_error_with_its_line(jsonl, chunk_size):
 
 def test_nesting_has_a_limit(jsonl):
     assert jsonl(['{"n":' + "[" * 511 + "]" * 511 + "}"], by="n")
-    with pytest.raises(InputError, match="line 1: .* deeper than the limit of 512 levels"):
+    with pytest.raises(InputError, match=r"line 1: .* deeper than the limit of 512 levels"):
         jsonl(['{"n":' + "[" * 100_000], by="n")
 
 
 @CHUNKED
 def test_a_name_resolves_in_any_case_and_an_unknown_one_lists_the_paths(jsonl, chunk_size):
-    lines = ['{"User":{"id":%d}}' % n for n in range(9)]
+    lines = [json.dumps({"User": {"id": n}}) for n in range(9)]
     assert jsonl(lines[::-1], by=" user.ID", chunk_size=chunk_size) == lines
     with pytest.raises(UsageError, match=r"no column 'id'; its columns are 'User', 'User.id'"):
         jsonl(lines, by="id", chunk_size=chunk_size)

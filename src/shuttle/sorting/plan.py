@@ -184,6 +184,7 @@ def sort_chunk(
             largest.append(max(len(block.data) for block in run.blocks))
     except UnfitError:
         return None
+    attempt.advance(chunk.size)
     return Sorted(records, tuple(largest), loaded.findings)
 
 

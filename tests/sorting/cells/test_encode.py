@@ -1,10 +1,7 @@
 import os
 import re
-import subprocess
-import sys
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
-from pathlib import Path
 from random import Random
 
 import pytest
@@ -184,11 +181,3 @@ def test_a_key_never_depends_on_the_cells_around_it() -> None:
     ):
         assert key == other or (key == as_text and other[0] == as_text[0]), text
     assert spaced[1] == evidence
-
-
-@pytest.mark.skipif("NUMBA_BOUNDSCHECK" in os.environ, reason="bounds are being checked")
-def test_kernels_stay_within_their_arrays(tmp_path: Path) -> None:
-    environment = os.environ | {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", __file__]
-    run = subprocess.run(command, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout

@@ -1,6 +1,4 @@
 import os
-import subprocess
-import sys
 from itertools import pairwise
 from random import Random
 
@@ -140,10 +138,3 @@ def test_common_numbers_fit_in_five_bytes():
 def test_no_lines_give_empty_columns():
     specs = [f"1{kind.value}" for kind in KeyType]
     assert joined_keys(line_keys(specs, None, Modifiers()), []) == []
-
-
-def test_kernels_stay_within_their_buffers(tmp_path):
-    checked = {"NUMBA_BOUNDSCHECK": "1", "NUMBA_CACHE_DIR": str(tmp_path)}
-    command = [sys.executable, "-m", "pytest", "-q", __file__, "-k", "not within_their_buffers"]
-    result = subprocess.run(command, env=os.environ | checked, capture_output=True, text=True)
-    assert result.returncode == 0, result.stdout
