@@ -4,6 +4,7 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from benchmarks import data
@@ -62,8 +63,7 @@ def run(bench):
         timings, digests = {}, {}
         for tool in tools:
             if line := command(tool, case, source, target):
-                clear = lambda: target.unlink(missing_ok=True)  # noqa: E731
-                timings[tool] = bench.time(line, clear, {"LC_ALL": "C"})
+                timings[tool] = bench.time(line, partial(reset, source, target), {"LC_ALL": "C"})
                 if timings[tool]:
                     digests[tool] = digest(target)
         target.unlink(missing_ok=True)
@@ -71,6 +71,12 @@ def run(bench):
             sys.exit(f"{name}: the outputs differ: {digests}")
         cells = [timings.get(tool, "") or ("failed" if tool in timings else "") for tool in tools]
         print_row(name, *cells, ratio(timings))
+
+
+def reset(source, target):
+    """Every run finds its input in the page cache, and no output to replace."""
+    target.unlink(missing_ok=True)
+    digest(source)
 
 
 def ratio(timings):

@@ -1,11 +1,12 @@
 import random
+from dataclasses import replace
 
 import pytest
 
 from shuttle import storage
 from shuttle.errors import InputError
 from shuttle.sorting import chunks
-from shuttle.sorting.chunks import Framing, split
+from shuttle.sorting.chunks import Findings, Framing, split
 from shuttle.sorting.inputs import Input
 
 LINES = Framing(b"\n")
@@ -15,8 +16,14 @@ def inputs_at(paths):
     return [Input(source.location.name, source) for source in storage.find_sources(paths)]
 
 
+@pytest.fixture(autouse=True, params=[1, 4, 1 << 20])
+def piece_size(request, monkeypatch):
+    monkeypatch.setattr(chunks, "_PIECE", request.param)
+
+
 def load_all(inputs, size):
-    return [chunk.load(LINES) for chunk in split(inputs, LINES, size)]
+    pieces = (p for chunk in split(inputs, LINES, size) for p in chunk.pieces(LINES, Findings()))
+    return [replace(piece, data=piece.data.copy()) for piece in pieces]
 
 
 def test_every_record_is_in_exactly_one_chunk_at_every_size(write):
@@ -46,5 +53,5 @@ def test_a_position_in_a_chunk_leads_back_to_its_file_and_offset(write):
 
 def test_a_record_over_the_limit_is_refused_with_its_place(write, monkeypatch):
     monkeypatch.setattr(chunks, "LARGEST_RECORD", 10_000)
-    with pytest.raises(InputError, match=r"long: the record around offset 100 is longer than"):
+    with pytest.raises(InputError, match=r"long: the record around offset \d+ is longer than"):
         load_all(inputs_at([write(b"x" * 100_000, "long")]), 100)

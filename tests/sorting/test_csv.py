@@ -9,6 +9,7 @@ import pytest
 
 import shuttle
 from shuttle.errors import DisorderError, InputError, UsageError
+from shuttle.sorting import chunks
 
 CHUNKED = pytest.mark.parametrize("chunk_size", [None, 23])
 SALES = "region,amount\nwest,10\neast,9.5\nwest,007\neast,1e3\nwest,\n"
@@ -93,9 +94,10 @@ def test_quotes_are_followed_exactly_at_any_chunk_size(table, chunk_size):
     assert output == "id,text\n" + "".join(sorted(TRICKY_ROWS, key=lambda row: row.strip('"')))
 
 
-def test_rows_and_cells_are_those_that_the_csv_module_finds(table):
+def test_rows_and_cells_are_those_that_the_csv_module_finds(table, monkeypatch):
     for seed in range(150):
         rng = random.Random(seed)
+        monkeypatch.setattr(chunks, "_PIECE", rng.choice([1, 9, 100, 1 << 20]))
 
         def cell(rng=rng):
             text = "".join(rng.choices('ab",\n', k=rng.choice([0, 1, 3, 70])))
@@ -106,7 +108,7 @@ def test_rows_and_cells_are_those_that_the_csv_module_finds(table):
         expected = sorted(rows, key=lambda row: next(csv.reader(io.StringIO(row)))[1])
         options = {"by": "2:text", "no_header": True, "delimiter": ","}
         assert table("".join(rows), **options) == "".join(expected), seed
-        if seed % 10 == 0:
+        if seed % 5 == 0:
             assert table("".join(rows), chunk_size=41, **options) == "".join(expected), seed
 
 

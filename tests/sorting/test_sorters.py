@@ -4,16 +4,21 @@ import heapq
 import itertools
 import random
 
-import numpy as np
 import pytest
 
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.choose import open_format
 from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
+from shuttle.sorting.sorters import counting, entries
 from shuttle.sorting.sorters.base import UnfitError
-from shuttle.sorting.sorters.entries import EntrySorter, entries_of
+from shuttle.sorting.sorters.entries import EntrySorter, entries_of, packed
 from shuttle.sorting.sorters.integers import IntegerSorter
+
+
+@pytest.fixture(autouse=True)
+def small_lots(monkeypatch):
+    monkeypatch.setattr(entries, "LOT", 13)
 
 
 def lines_format(**options):
@@ -32,7 +37,7 @@ def through(sorter, lines, rng):
     runs = [
         run.blocks
         for index, chunk in enumerate(chunks)
-        for run in sorter.sort(Loaded.of(text(chunk)), index, splitters)
+        for run in sorter.sort([Loaded.of(text(chunk))], index, splitters)
     ]
     output = b""
     for partition in range(len(splitters) + 1):
@@ -64,7 +69,7 @@ def test_lines_come_out_in_byte_order(reverse, unique):
         rng = random.Random(seed)
         lines = awkward_lines(rng)
         format = lines_format(reverse=reverse, unique=unique)
-        sorter = EntrySorter(format, rng.choice([3, 50, 1000]), rng.choice([1, 100, 1 << 16]))
+        sorter = EntrySorter(format, rng.choice([3, 500, 1 << 20]), rng.choice([1, 100, 1 << 16]))
         expected = sorted(set(lines) if unique else lines, reverse=reverse)
         assert through(sorter, lines, rng) == text(expected), seed
 
@@ -74,7 +79,7 @@ def test_equal_keys_keep_their_order_across_runs_and_partitions(reverse):
     for seed in range(40):
         rng = random.Random(seed)
         lines = [b"%d %d" % (rng.randrange(3), rng.randrange(999)) for _ in range(400)]
-        sorter = EntrySorter(lines_format(key="1,1", stable=True, reverse=reverse), 37, 200)
+        sorter = EntrySorter(lines_format(key="1,1", stable=True, reverse=reverse), 900, 200)
         expected = sorted(lines, key=lambda line: line[0], reverse=reverse)
         assert through(sorter, lines, rng) == text(expected), seed
 
@@ -82,7 +87,7 @@ def test_equal_keys_keep_their_order_across_runs_and_partitions(reverse):
 def test_one_key_is_spread_over_all_partitions():
     sorter = EntrySorter(lines_format(), 1000, 1000)
     splitters = sorter.splitters(b"same\n" * 100, 4, 8)
-    runs = [next(sorter.sort(Loaded.of(b"same\n" * 10), index, splitters)) for index in range(8)]
+    runs = [next(sorter.sort([Loaded.of(b"same\n" * 10)], index, splitters)) for index in range(8)]
     assert [run.blocks[0].partition for run in runs] == [0, 0, 1, 1, 2, 2, 3, 3]
 
 
@@ -92,22 +97,16 @@ def test_unsorted_runs_merge_by_always_taking_the_least_head():
         files = [awkward_lines(rng)[:40] for _ in range(rng.randint(1, 5))]
         sorter = EntrySorter(lines_format(), 1000, rng.choice([1, 50, 1 << 16]))
         runs = [
-            [
-                block.data
-                for lot in entries_of(sorter.format, Loaded.of(text(lines)), 1000, Scratch())
-                for block in sorter.pack(
-                    lot, np.arange(lot.total, dtype="i4"), np.array([lot.total])
-                )
-            ]
+            [packed(lot) for lot in entries_of(sorter.format, [Loaded.of(text(lines))], Scratch())]
             for lines in files
         ]
         merged = b"".join(block.data.tobytes() for block in sorter.merge(runs, final=True))
         assert merged == text(heapq.merge(*files)), seed
 
 
-def integer_sorter(run_records=1000, block_size=1000, **options):
+def integer_sorter(run_size=1000, block_size=1000, kind=IntegerSorter, **options):
     format = lines_format(numeric_sort=True, **options)
-    return IntegerSorter(format, run_records, block_size, format.integer_text)
+    return kind(format, run_size, block_size, format.integer_text)
 
 
 EDGES = [sign * (10**n + d) for n in range(19) for d in (-1, 0) for sign in (1, -1)]
@@ -115,16 +114,21 @@ EDGES += [-(2**63), 2**63 - 1, 2**62, 2**62 + 1]
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize("unique", [False, True])
-def test_integers_come_out_by_value_as_they_were_written(reverse, unique):
+@pytest.mark.parametrize(
+    ("kind", "unique"),
+    [(IntegerSorter, False), (IntegerSorter, True), (counting.CountingSorter, False)],
+)
+def test_integers_come_out_by_value_as_they_were_written(reverse, kind, unique, monkeypatch):
+    monkeypatch.setattr(counting, "_LEAST_REPEATS", 0)
+    monkeypatch.setattr(counting, "WINDOW", 20)
     for seed in range(60):
         rng = random.Random(seed)
         bits = rng.choice([2, 14, 40, 63])
         values = [rng.randrange(-(2**bits), 2**bits) for _ in range(rng.choice([0, 1, 50, 3000]))]
         values += rng.choices(EDGES, k=rng.choice([0, 200]))
         rng.shuffle(values)
-        sizes = rng.choice([7, 500, 10_000]), rng.choice([8, 100, 1 << 16])
-        sorter = integer_sorter(*sizes, reverse=reverse, unique=unique)
+        sizes = rng.choice([112, 8000, 1 << 20]), rng.choice([8, 100, 1 << 16])
+        sorter = integer_sorter(*sizes, kind, reverse=reverse, unique=unique)
         expected = sorted(set(values) if unique else values, reverse=reverse)
         output = through(sorter, [b"%d" % value for value in values], rng)
         assert output == text(b"%d" % value for value in expected), seed
@@ -143,4 +147,4 @@ NOT_PLAIN += [
 def test_text_that_would_not_print_back_the_same_is_left_to_the_general_sorter():
     for line in NOT_PLAIN:
         with pytest.raises(UnfitError):
-            list(integer_sorter().sort(Loaded.of(text([b"1", line, b"2"])), 0, []))
+            list(integer_sorter().sort([Loaded.of(text([b"1", line, b"2"]))], 0, []))

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import importlib
 import os
 import signal
@@ -78,6 +79,8 @@ def main() -> NoReturn:
     """The entry point of the process."""
     # shuttle does no linear algebra, and NumPy would start a thread a core for it.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    # Start-up makes many objects and next to no garbage, and looking for it took 0.05 s.
+    gc.set_threshold(100_000)
     status, closed_pipe = FAILURE, False
     interrupts = Interrupts()
     try:

@@ -3,7 +3,7 @@
 import dataclasses
 import difflib
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, Self, TypeVar, cast
+from typing import Any, ClassVar, Self, TypeVar
 
 from shuttle.errors import UsageError
 from shuttle.sizes import parse_size
@@ -14,7 +14,7 @@ Parser = Callable[[Any], T]
 
 def setting(default: T, parse: Parser[T], doc: str) -> T:
     """Declare a field of a `Section`. `parse` raises `ValueError` for a value it cannot take."""
-    return cast(T, dataclasses.field(default=default, metadata={"parse": parse, "doc": doc}))
+    return dataclasses.field(default=default, metadata={"parse": parse, "doc": doc})
 
 
 @dataclasses.dataclass(frozen=True)

@@ -70,7 +70,7 @@ def _split_options(given: dict[str, Any]) -> tuple[SortOptions, JobOptions]:
 
 
 def _run(request: Request, job: JobOptions) -> SortReport:
-    options, format, size = request.options, request.format, request.size
+    options, size = request.options, request.size
     memory = memory_budget(options.memory)
     settings = options.settings(SortSettings.load())
     choice = ClusterChoice(
@@ -85,10 +85,10 @@ def _run(request: Request, job: JobOptions) -> SortReport:
         done = single.check_inputs(request)
     elif options.merge:
         done = single.merge_inputs(request, memory)
-    elif fits_one_chunk(size, format, settings, memory) and not (
+    elif fits_one_chunk(size, settings, memory) and not (
         job.needs_runner or names_existing_cluster(choice)
     ):
-        done = single.sort_alone(request, plan_layout(size, format, SortSettings(), 1, memory))
+        done = single.sort_alone(request, plan_layout(size, SortSettings(), 1, memory))
     else:
         from shuttle.sorting.clustered import sort_on_cluster
 

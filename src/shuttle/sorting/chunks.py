@@ -10,6 +10,7 @@ from shuttle.errors import InputError
 from shuttle.sizes import KIB, MIB, format_size
 from shuttle.sorting.cells.reading import Example
 from shuttle.sorting.inputs import Input, RecordError
+from shuttle.sorting.kernels.csv import Dialect, follow_quotes
 from shuttle.sorting.kernels.jit import Bytes
 from shuttle.sorting.kernels.scratch import SLACK
 
@@ -17,6 +18,8 @@ LARGEST_RECORD = 256 * MIB
 LARGEST_CHUNK = 512 * MIB
 
 _LOOK_AHEAD = 4 * KIB
+_PIECE = MIB  # stays in cache from being read to being sorted
+_REMOTE_PIECE = 16 * MIB  # worth a request
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,11 @@ class Framing:
     closing: bytes = b""
     delimiter: int | None = None
 
+    @property
+    def dialect(self) -> Dialect:
+        assert self.delimiter is not None
+        return Dialect(self.delimiter, self.endings[0])
+
     def next_start(self, data: Bytes, start: int, end: int) -> int | None:
         """The position after the first ending in `data[start:end]`."""
         step = _LOOK_AHEAD
@@ -46,7 +54,7 @@ class Framing:
 
 @dataclass(frozen=True)
 class Slice:
-    """The records of an input that begin in `[start, end)`. If `exact`, they fill it."""
+    """The records of an input that begin in `[start, end)`. If `exact`, one begins there."""
 
     input: Input
     start: int
@@ -125,10 +133,25 @@ class Chunk:
     def size(self) -> int:
         return sum(each.end - each.start for each in self.slices)
 
+    def pieces(self, framing: Framing, findings: Findings) -> Iterator[Loaded]:
+        """The records, a few at a time. Each piece is valid until the next is taken."""
+        local = all(each.input.source.location.is_local for each in self.slices)
+        return self._read(framing, _PIECE if local else _REMOTE_PIECE, findings)
+
     def load(self, framing: Framing) -> Loaded:
-        buffer = _Buffer(self.size + len(self.slices) + _LOOK_AHEAD)
-        origins = [_append_records(buffer, each, framing) for each in self.slices]
-        return Loaded(buffer.data[buffer.first :], buffer.end - buffer.first, tuple(origins))
+        """All the records at once."""
+        return next(self._read(framing, self.size + LARGEST_CHUNK, Findings()), Loaded.of(b""))
+
+    def _read(self, framing: Framing, step: int, findings: Findings) -> Iterator[Loaded]:
+        step = max(step // framing.size, 1) * framing.size
+        buffer = _Buffer(min(step, self.size) + _LOOK_AHEAD, framing)
+        for part in self.slices:
+            while part.start < part.end:
+                part = buffer.append(part, min(part.end, part.start + step - buffer.size))
+                if buffer.size >= step:
+                    yield buffer.take(findings)
+        if buffer.size:
+            yield buffer.take(findings)
 
 
 def split(inputs: Sequence[Input], framing: Framing, chunk_size: int) -> Iterator[Chunk]:
@@ -151,62 +174,82 @@ def split(inputs: Sequence[Input], framing: Framing, chunk_size: int) -> Iterato
 
 
 class _Buffer:
-    """Records in `data[first:end]`."""
+    """Gathers whole records in `data[first:end]`."""
 
-    def __init__(self, capacity: int) -> None:
-        self.data = np.empty(capacity + SLACK, np.uint8)
-        self.first = self.end = 0
+    def __init__(self, capacity: int, framing: Framing) -> None:
+        self._data = np.empty(capacity + SLACK, np.uint8)
+        self._first = self._end = 0
+        self._origins: list[Origin] = []
+        self._framing = framing
 
-    def extend(self, count: int) -> Bytes:
+    @property
+    def size(self) -> int:
+        return self._end - self._first
+
+    def take(self, findings: Findings) -> Loaded:
+        loaded = Loaded(self._data[self._first :], self.size, tuple(self._origins), findings)
+        self._first, self._end, self._origins = 0, 0, []
+        return loaded
+
+    def append(self, part: Slice, stop: int) -> Slice:
+        """Add the records of `part` that begin before `stop`. Returns the rest."""
+        framing, file, base = self._framing, part.input, self._end
+        if not framing.endings:
+            self._origins.append(Origin(self.size, file.name, part.start))
+            file.source.read_into(part.start, self._extend(stop - part.start))
+            return Slice(file, stop, part.end)
+
+        # Only a chunk's first slice starts mid-file. The byte before shows if a record does too.
+        unsure = part.start > file.start and not part.exact
+        shift = part.start - unsure - base  # from a position here to an offset in the file
+        self._read_to(file, shift, stop + _LOOK_AHEAD)
+        if unsure:
+            first = framing.next_start(self._data, base, stop - 1 - shift)
+            if first is None:
+                self._end = base
+                return Slice(file, stop, part.end)
+            self._first = base = first
+        self._origins.append(Origin(base - self._first, file.name, base + shift))
+        end = self._record_end(file, shift, stop - 1 - shift)
+        while part.exact and end + shift < part.end and self._ends_in_quotes(base, end):
+            stop = min(2 * end - base + shift, part.end)
+            self._read_to(file, shift, stop)
+            end = self._record_end(file, shift, stop - 1 - shift)
+        self._end = end
+        return Slice(file, end + shift, part.end, exact=True)
+
+    def _record_end(self, file: Input, shift: int, position: int) -> int:
+        """The end of the line that holds `position`, reading on as far as it takes."""
+        searched = position
+        while (end := self._framing.next_start(self._data, searched, self._end)) is None:
+            searched = self._end
+            if searched - position > LARGEST_RECORD:
+                raise InputError(
+                    f"{file.name}: the record around offset {position + shift} is longer than the "
+                    f"limit of {format_size(LARGEST_RECORD)}; is this the right --format?"
+                )
+            if searched + shift < file.source.size:
+                self._read_to(file, shift, 2 * searched - position + shift + _LOOK_AHEAD)
+            else:
+                closing = self._framing.closing or self._framing.endings[:1]
+                closing = closing.removeprefix(self._data[searched - 1 : searched].tobytes())
+                self._extend(len(closing))[:] = list(closing)
+        return end
+
+    def _ends_in_quotes(self, start: int, end: int) -> bool:
+        if self._framing.delimiter is None:
+            return False
+        return follow_quotes(self._data[start:], end - start, self._framing.dialect, 0)[2]
+
+    def _read_to(self, file: Input, shift: int, offset: int) -> None:
+        read = self._end + shift
+        file.source.read_into(read, self._extend(max(min(offset, file.source.size) - read, 0)))
+
+    def _extend(self, count: int) -> Bytes:
         """`count` more bytes, to be filled in."""
-        if self.end + count + SLACK > len(self.data):
-            grown = np.empty(self.end + 2 * count + len(self.data) // 4 + SLACK, np.uint8)
-            grown[: self.end] = self.data[: self.end]
-            self.data = grown
-        self.end += count
-        return self.data[self.end - count : self.end]
-
-    def close(self, framing: Framing) -> None:
-        """End the last record of a file that does not."""
-        closing = framing.closing or framing.endings[:1]
-        closing = closing.removeprefix(self.data[self.end - 1 : self.end].tobytes())
-        self.extend(len(closing))[:] = list(closing)
-
-
-def _append_records(buffer: _Buffer, part: Slice, framing: Framing) -> Origin:
-    source, name, base = part.input.source, part.input.name, buffer.end
-    if part.exact or not framing.endings:
-        source.read_into(part.start, buffer.extend(part.end - part.start))
-        if framing.endings and buffer.data[buffer.end - 1] not in framing.endings:
-            buffer.close(framing)
-        return Origin(base, name, part.start)
-
-    # Only a chunk's first slice starts mid-file. The byte before it tells if a record starts there.
-    mid_file = part.start > part.input.start
-    offset = part.start - mid_file
-    read = min(part.end + _LOOK_AHEAD, source.size)
-    source.read_into(offset, buffer.extend(read - offset))
-    last = base + part.end - 1 - offset
-    if mid_file:
-        first = framing.next_start(buffer.data, base, last)
-        if first is None:
-            buffer.end = base
-            return Origin(0, name, part.start)
-        buffer.first = first
-
-    searched = last
-    while (end := framing.next_start(buffer.data, searched, buffer.end)) is None:
-        searched = buffer.end
-        if read - part.end > LARGEST_RECORD:
-            raise InputError(
-                f"{name}: the record around offset {part.end} is longer than the limit of "
-                f"{format_size(LARGEST_RECORD)}; is this the right --format?"
-            )
-        if more := min(read - part.end, source.size - read):
-            source.read_into(read, buffer.extend(more))
-            read += more
-        else:
-            buffer.close(framing)
-    buffer.end = end
-    start = max(base, buffer.first)
-    return Origin(start - buffer.first, name, offset + start - base)
+        if self._end + count + SLACK > len(self._data):
+            grown = np.empty((self._end + count) * 5 // 4 + SLACK, np.uint8)
+            grown[: self._end] = self._data[: self._end]
+            self._data = grown
+        self._end += count
+        return self._data[self._end - count : self._end]

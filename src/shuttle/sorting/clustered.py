@@ -32,9 +32,7 @@ def sort_on_cluster(
     output, framing = request.output, request.format.framing
     with open_cluster(choice) as cluster:
         settings = request.options.settings(cluster.settings(SortSettings))
-        layout = plan_layout(
-            request.size, request.format, settings, cluster.slots, cluster.task_memory
-        )
+        layout = plan_layout(request.size, settings, cluster.slots, cluster.task_memory)
         sample = take_sample(request.inputs, framing, _SAMPLES_PER_PARTITION * layout.partitions)
         _check_room(request, sample, cluster)
         sees_inputs = cluster.sees([each.source for each in request.inputs], None)

@@ -9,6 +9,7 @@ from shuttle.sizes import KIB, MIB, format_size
 from shuttle.sorting.chunks import LARGEST_CHUNK
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.sorters.base import Sorter
+from shuttle.sorting.sorters.counting import CountingSorter
 from shuttle.sorting.sorters.entries import EntrySorter
 from shuttle.sorting.sorters.integers import IntegerSorter
 
@@ -18,7 +19,7 @@ _MOST_CHUNKS = 512  # beyond this many, chunks grow as far as the memory allows
 _LONE_CHUNK = 192 * MIB  # one thread sorts this in the time that a cluster takes to start and help
 _PARTITION = 256 * MIB
 _LEAST_BLOCK, _MOST_BLOCK = 32 * KIB, 512 * KIB
-_MOST_RUN_RECORDS = 1 << 21
+_COPIES = 3  # of a chunk in a task: its lots and its run, which keys can make half as large again
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,7 @@ class Layout:
     """`merge_memory` is for the blocks that one merge holds, one from each run."""
 
     chunk_size: int
-    run_records: int
+    run_size: int
     block_size: int
     partitions: int
     merge_memory: int
@@ -34,33 +35,31 @@ class Layout:
 
     def sorters(self, format: Format) -> list[Sorter]:
         """The sorters to try, quickest first. The last one takes any records."""
-        general = EntrySorter(format, self.run_records, self.block_size)
+        general = EntrySorter(format, self.run_size, self.block_size)
         if format.integer_text is None:
             return [general]
-        # A word and its spare take a quarter of what an entry's tables do.
-        records = min(4 * self.run_records, _MOST_RUN_RECORDS)
-        return [IntegerSorter(format, records, self.block_size, format.integer_text), general]
+        plain = IntegerSorter(format, self.run_size, self.block_size, format.integer_text)
+        counted = CountingSorter(format, self.run_size, self.block_size, format.integer_text)
+        return [counted, plain, general]
 
     def runs_at_once(self, block_size: int) -> int:
         return min(max(self.merge_memory // max(block_size, 1), 2), self.batch_size or 1 << 30)
 
 
-def fits_one_chunk(size: int, format: Format, settings: SortSettings, memory: int) -> bool:
+def fits_one_chunk(size: int, settings: SortSettings, memory: int) -> bool:
     """Whether one thread should sort `size` bytes, with all their runs in `memory`."""
     # Runs of one-byte records are five times their size, and more with keys.
-    roomy = size * (format.copies + 4) <= max(memory, _LEAST_MEMORY)
+    roomy = size * 8 <= max(memory, _LEAST_MEMORY)
     return roomy and size <= (settings.chunk_size or _LONE_CHUNK)
 
 
-def plan_layout(
-    size: int, format: Format, settings: SortSettings, slots: int, memory: int
-) -> Layout:
+def plan_layout(size: int, settings: SortSettings, slots: int, memory: int) -> Layout:
     """The layout for `size` bytes on `slots` threads, each of which may use `memory`."""
     memory = max(memory, _LEAST_MEMORY)
     chunk_size = settings.chunk_size
     if chunk_size is None:
         wanted = min(max(_CHUNK, size // _MOST_CHUNKS), max(size // (2 * slots), MIB))
-        chunk_size = min(wanted, memory * 3 // 4 // format.copies, LARGEST_CHUNK)
+        chunk_size = min(wanted, memory // _COPIES, LARGEST_CHUNK)
         chunk_size = _even_share(size, chunk_size, slots)
     elif chunk_size > LARGEST_CHUNK:
         if size > LARGEST_CHUNK:
@@ -72,7 +71,7 @@ def plan_layout(
     merge_memory = memory * 3 // 4
     return Layout(
         chunk_size=chunk_size,
-        run_records=min(memory // 4 // (56 + 32 * format.key_count), _MOST_RUN_RECORDS),
+        run_size=max(min(chunk_size * 3 // 2, memory * 3 // 2 // _COPIES), MIB),
         # A block ends with the record that fills it, so leave room for that.
         block_size=min(max(merge_memory * 7 // 8 // chunks, _LEAST_BLOCK), _MOST_BLOCK),
         partitions=partitions,

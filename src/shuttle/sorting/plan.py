@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,7 +13,7 @@ from shuttle.sorting import quoting
 from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded, Origin
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.layout import Layout
-from shuttle.sorting.sorters.base import Block, Sorter, Splitter, UnfitError
+from shuttle.sorting.sorters.base import Block, Sorter, Splitter, UnfitError, first_fit
 from shuttle.storage import Buffer, Location, Receipt, Staged
 
 FED = "input"
@@ -106,7 +106,7 @@ class SortPlan:
                 findings = Findings.joined(done.findings for done in result.values)
                 if (format := sorter.format.settled(findings, final=True)) == sorter.format:
                     break
-            sorters, guess, abandoned = self.layout.sorters(format)[-1:], False, (name,)
+            sorters, guess, abandoned = self.layout.sorters(format), False, (name,)
         names = [(i, run) for i, done in enumerate(result.values) for run in range(len(done.runs))]
         return sorter, result.values, _runs(name, names, result)
 
@@ -155,28 +155,31 @@ def survey_chunk(framing: Framing, attempt: Attempt, chunk: Chunk) -> quoting.Su
 def choose_splitters(
     sorters: Sequence[Sorter], guess: bool, partitions: int, chunks: int, _: Attempt, sample: bytes
 ) -> tuple[Sorter, list[Splitter]]:
-    """The first sorter that fits the sample, and its splitters."""
-    for sorter in sorters:
-        try:
-            sorter = sorter.guessed(sample) if guess else sorter
-            return sorter, sorter.splitters(sample, partitions, chunks)
-        except (UnfitError, InputError):
-            continue
-    return sorters[-1], []  # a sort task will meet the bad record, and can say where it is
+    sorter = first_fit(sorters, sample) if guess else sorters[-1]
+    try:
+        return sorter, sorter.splitters(sample, partitions, chunks)
+    except InputError:
+        return sorter, []
 
 
 def sort_chunk(
     sorter: Sorter, splitters: Sequence[Splitter], attempt: Attempt, chunk: Chunk | FedChunk
 ) -> Sorted | None:
-    if isinstance(chunk, Chunk):
-        loaded = chunk.load(sorter.format.framing)
-    else:
-        blocks = attempt.reader(FED, attempt.index).blocks()
-        loaded = Loaded.of(next(iter(blocks), b""), chunk.origins)
-    attempt.check()
+    findings = Findings()
+
+    def pieces() -> Iterator[Loaded]:
+        if isinstance(chunk, Chunk):
+            loaded = chunk.pieces(sorter.format.framing, findings)
+        else:
+            blocks = attempt.reader(FED, attempt.index).blocks()
+            loaded = (replace(Loaded.of(b, chunk.origins), findings=findings) for b in blocks)
+        for piece in loaded:
+            attempt.advance(piece.size)
+            yield piece
+
     records, largest = 0, list[int]()
     try:
-        for run in sorter.sort(loaded, attempt.index, splitters):
+        for run in sorter.sort(pieces(), attempt.index, splitters):
             attempt.check()
             for block in run.blocks:
                 _push(attempt, block, len(largest))
@@ -184,8 +187,7 @@ def sort_chunk(
             largest.append(max(len(block.data) for block in run.blocks))
     except UnfitError:
         return None
-    attempt.advance(chunk.size)
-    return Sorted(records, tuple(largest), loaded.findings)
+    return Sorted(records, tuple(largest), findings)
 
 
 def merge_batch(

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from shuttle.sizes import format_size
-from shuttle.sorting.chunks import LARGEST_RECORD, Chunk, Framing, Slice, split
+from shuttle.sorting.chunks import LARGEST_RECORD, Chunk, Findings, Framing, Loaded, Slice, split
 from shuttle.sorting.inputs import Input, RecordError
-from shuttle.sorting.kernels.csv import Dialect, follow_quotes
+from shuttle.sorting.kernels.csv import follow_quotes
 
 UNCLOSED = "this quote is never closed; if quotes are plain text in this file, sort it with -t"
 
@@ -22,27 +22,34 @@ class Course(NamedTuple):
     opened: int | None
     ends_inside: bool
 
+    def then(self, later: "Course") -> "Course":
+        first_row = later.first_row if self.first_row is None else self.first_row
+        opened = self.opened if later.opened is None else later.opened
+        return Course(first_row, opened, later.ends_inside)
+
 
 Survey = list[tuple[Course, Course]]
 
 
 def survey(framing: Framing, chunk: Chunk) -> Survey:
     """For each slice, how it runs if its first line starts outside quotes, and inside."""
-    assert framing.delimiter is not None
-    dialect = Dialect(framing.delimiter, framing.endings[0])
+    return [_courses(part, framing) for part in chunk.slices]
 
-    def courses(part: Slice) -> tuple[Course, Course]:
-        lines = Chunk((part,)).load(framing)
 
-        def follow(inside: int) -> Course:
-            *places, ends_inside = follow_quotes(lines.data, lines.size, dialect, inside)
-            offsets = [lines.locate(at)[1] if 0 <= at < lines.size else None for at in places]
-            return Course(offsets[0], offsets[1], ends_inside)
+def _courses(part: Slice, framing: Framing) -> tuple[Course, Course]:
+    outside = Course(None, None, False)
+    inside = Course(None, None, True) if part.start > part.input.start else outside
+    for lines in Chunk((part,)).pieces(Framing(framing.endings), Findings()):
+        states = {outside.ends_inside, inside.ends_inside}
+        found = {state: _follow(lines, framing, state) for state in states}
+        outside, inside = (each.then(found[each.ends_inside]) for each in (outside, inside))
+    return outside, inside
 
-        outside = follow(0)
-        return outside, follow(-1) if part.start > part.input.start else outside
 
-    return [courses(part) for part in chunk.slices]
+def _follow(lines: Loaded, framing: Framing, inside: bool) -> Course:
+    *places, ends_inside = follow_quotes(lines.data, lines.size, framing.dialect, -inside)
+    first_row, opened = (lines.locate(at)[1] if 0 <= at < lines.size else None for at in places)
+    return Course(first_row, opened, ends_inside)
 
 
 def align(chunks: Sequence[Chunk], surveys: Iterable[Survey]) -> list[Chunk]:

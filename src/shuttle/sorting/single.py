@@ -6,8 +6,6 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
 from shuttle.errors import DisorderError
 from shuttle.jobs import TaskCounts
 from shuttle.sizes import KIB, MIB
@@ -21,10 +19,12 @@ from shuttle.sorting.layout import Layout
 from shuttle.sorting.plan import Outcome
 from shuttle.sorting.quoting import whole_chunks
 from shuttle.sorting.request import Request
-from shuttle.sorting.sorters.base import Run, Sorter, UnfitError
-from shuttle.sorting.sorters.entries import EntrySorter, entries_of
+from shuttle.sorting.sample import take_sample
+from shuttle.sorting.sorters.base import Sorter, UnfitError, first_fit
+from shuttle.sorting.sorters.entries import EntrySorter, entries_of, packed
 from shuttle.storage import Buffer
 
+_SAMPLES = 128
 _STEP = MIB  # read this much at a time, so that it stays in cache
 
 
@@ -38,10 +38,15 @@ def sort_alone(request: Request, layout: Layout) -> Finished:
     started = time.perf_counter()
     format = request.format
     chunk = next(whole_chunks(request.inputs, format.framing, request.size), Chunk(()))
-    sorter, runs, findings = _sorted_runs(chunk, layout.sorters(format))
-    if (format := format.settled(findings, final=True)) != sorter.format:
-        del runs
-        sorter, runs, _ = _sorted_runs(chunk, layout.sorters(format))
+    sample = take_sample(request.inputs, format.framing, _SAMPLES)
+    sorter = first_fit(layout.sorters(format), sample)
+    while True:
+        findings = Findings()
+        with contextlib.suppress(UnfitError):
+            runs = list(sorter.sort(chunk.pieces(format.framing, findings), 0, []))
+            if (format := sorter.format.settled(findings, final=True)) == sorter.format:
+                break
+        sorter, runs = layout.sorters(format)[-1], []
     sorting = _one_task(started)
     started = time.perf_counter()
     written, size = _write(sorter, [[block.data for block in run.blocks] for run in runs], request)
@@ -60,13 +65,10 @@ def merge_inputs(request: Request, memory: int) -> Finished:
         nonlocal records
         for chunk in _read([file], format, step):
             # Packed whole before any is given, as the next file reuses the scratch.
-            packed = []
-            for lot in entries_of(format, chunk, step, scratch):
-                records += lot.total
-                as_read = np.arange(lot.total, dtype=np.int32)
-                packed += sorter.pack(lot, as_read, np.array([lot.total]))
+            lots = [(packed(lot), lot.total) for lot in entries_of(format, [chunk], scratch)]
+            records += sum(total for _, total in lots)
             del chunk
-            yield from (block.data for block in packed)
+            yield from (block for block, _ in lots)
 
     written, size = _write(sorter, [blocks(each) for each in request.inputs], request)
     tasks = {"sort": TaskCounts(), "merge": _one_task(started)}
@@ -79,7 +81,7 @@ def check_inputs(request: Request) -> Finished:
     scratch, previous, records = Scratch(), None, 0
     for file in request.inputs:
         for chunk in _read([file], format, _STEP):
-            for lot in entries_of(format, chunk, _STEP, scratch):
+            for lot in entries_of(format, [chunk], scratch):
                 follows = previous is None or _follows(lot, previous, format.unique)
                 row = first_disorder(lot, format.unique) if follows else 0
                 if row < lot.total:
@@ -98,7 +100,7 @@ def _settled(request: Request) -> tuple[Format, Findings]:
     """The format after a first reading of all the input, where that can change it."""
     format, scratch, findings = request.format, Scratch(), Findings()
     for chunk in _read(request.inputs, format, _STEP) if format.is_provisional else ():
-        for _ in entries_of(format, chunk, _STEP, scratch):
+        for _ in entries_of(format, [chunk], scratch):
             pass
         findings = Findings.joined([findings, chunk.findings])
     return format.settled(findings, final=True), findings
@@ -117,14 +119,6 @@ def _disorder(file: Input, offset: int, record: bytes, framing: Framing) -> Diso
 def _follows(lot: Entries, previous: bytes, strict: bool) -> bool:
     first = lot.compared(0)
     return not strict if first == previous else (first < previous) == lot.descending
-
-
-def _sorted_runs(chunk: Chunk, sorters: Sequence[Sorter]) -> tuple[Sorter, list[Run], Findings]:
-    loaded = chunk.load(sorters[0].format.framing)
-    for sorter in sorters[:-1]:
-        with contextlib.suppress(UnfitError):
-            return sorter, list(sorter.sort(loaded, 0, [])), loaded.findings
-    return sorters[-1], list(sorters[-1].sort(loaded, 0, [])), loaded.findings
 
 
 def _write(sorter: Sorter, runs: Sequence[Iterable[Bytes]], request: Request) -> tuple[int, int]:

@@ -43,16 +43,6 @@ class Format(ABC):
     def framing(self) -> Framing: ...
 
     @property
-    def key_count(self) -> int:
-        """How many keys are stored beside each record."""
-        return 0
-
-    @property
-    def copies(self) -> int:
-        """How many times its size a chunk takes: itself, its run, and any keys and entries."""
-        return 2 + (1 + 2 * self.key_count if self.key_count else 0)
-
-    @property
     def integer_text(self) -> IntegerText | None:
         """Set if records that are plain integers sort by their values alone."""
         return None

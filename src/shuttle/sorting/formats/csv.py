@@ -36,7 +36,7 @@ class Csv(Table):
         return Framing(self.ending[-1:], closing=self.ending, delimiter=self.delimiter[0])
 
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
-        dialect = kernels.Dialect(self.delimiter[0], self.ending[-1])
+        dialect = self.framing.dialect
         distinct = sorted(set(self.columns))
         slots = np.full(self.width, -1)
         slots[distinct] = np.arange(len(distinct))

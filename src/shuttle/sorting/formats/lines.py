@@ -36,10 +36,6 @@ class Lines(Format):
         return Framing(self.ending)
 
     @property
-    def key_count(self) -> int:
-        return len(self.keys)
-
-    @property
     def integer_text(self) -> IntegerText | None:
         if self.keys and self.keys[0].is_whole_line_number:
             return IntegerText(self.ending[0], self.keys[0].reverse)

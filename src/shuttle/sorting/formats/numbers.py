@@ -43,10 +43,6 @@ class Numbers(Format):
         return Framing(_WHITE_SPACE)
 
     @property
-    def key_count(self) -> int:
-        return 1
-
-    @property
     def integer_text(self) -> IntegerText:
         return IntegerText(SPACE, self.descending, skip_empty=True)
 

@@ -40,14 +40,6 @@ class Table(Format):
     semicolon: bool = False
 
     @property
-    def key_count(self) -> int:
-        return len(self.keys)
-
-    @property
-    def copies(self) -> int:
-        return 5  # cells don't overlap, so all keys together are about the size of the row
-
-    @property
     def is_provisional(self) -> bool:
         return True
 

@@ -35,7 +35,7 @@ START, SIZE, SPAN, KEY = range(4)
 FIELDS = 4
 PADDING = 32
 SHORT_HEADER, LONG_HEADER = 4, 16
-SHORT_SIZE = 1 << 10  # every entry below this size has a short header
+SHORT_SIZE = 1 << 10  # an entry below this size, unless empty, has a short header
 
 
 class Entries(NamedTuple):
@@ -127,7 +127,7 @@ def compare_rows(entries: Entries, row: int, other: int, depth: int) -> int:
 @inline
 def write_header(block: Bytes, position: int, size: int, span: int, key: int) -> int:
     """Returns the header's length."""
-    if size < SHORT_SIZE:
+    if 0 < size < SHORT_SIZE:
         store8(block, position, size | span << 11 | key << 22)
         return SHORT_HEADER
     store8(block, position, size << 32)

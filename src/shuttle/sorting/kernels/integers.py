@@ -3,9 +3,12 @@
 Plain means that printing the value gives the very same text: no `+`, `007` or `-0`.
 """
 
+import numpy as np
+
 from shuttle.sorting.kernels.intrinsics import (
     bytes_at,
     choose,
+    copy,
     divide,
     get,
     load8,
@@ -25,6 +28,7 @@ LONGEST_TEXT = 21  # a sign, 19 digits and the ending
 _ZEROS = 0x3030303030303030
 _MINUS = ord("-")
 _E8 = 10**8
+_FOUR_DIGITS = (np.indices((10,) * 4, np.uint8).reshape(4, -1).T + 48).ravel().view(np.uint32)
 
 
 @inline
@@ -71,22 +75,34 @@ def parse_integers(
 
 
 @inline
-def _spread_digits(value: int) -> int:
-    """The eight digits of a value below 10**8, a byte each, the first in the lowest."""
+def _eight_characters(value: int) -> int:
+    """The text of a value below 10**8, with leading zeros."""
     high = divide(value, 10000)
-    word = high | (value - high * 10000) << 32
-    high = (word * 10486 >> 20) & 0x0000007F0000007F
-    word = high | (word - high * 100) << 16
-    high = (word * 103 >> 10) & 0x000F000F000F000F
-    return int(high | (word - high * 10) << 8)
+    return int(get(_FOUR_DIGITS, high) | get(_FOUR_DIGITS, value - high * 10000) << 32)
 
 
 @inline
-def _print_leading(out: Bytes, position: int, value: int) -> int:
-    digits = _spread_digits(value)
-    zeros = trailing_zeros(digits | 1 << 56) >> 3
-    store8(out, position, shift_right(digits | _ZEROS, 8 * zeros))
-    return int(position + 8 - zeros)
+def _print(value: int, ending: int, out: Bytes, position: int) -> int:
+    put(out, position, _MINUS)
+    position += value < 0
+    value = choose(value < 0, minus(0, value), value)
+    high = divide(value, _E8)
+    top = divide(high, _E8)
+    if top:
+        leading = get(_FOUR_DIGITS, top) << 32 | _ZEROS
+    else:
+        leading = _eight_characters(high if high else value)
+    zeros = trailing_zeros(leading ^ _ZEROS | 1 << 56) >> 3
+    store8(out, position, shift_right(leading, 8 * zeros))
+    position += 8 - zeros
+    if top:
+        store8(out, position, _eight_characters(high - top * _E8))
+        position += 8
+    if high:
+        store8(out, position, _eight_characters(minus(value, high * _E8)))
+        position += 8
+    put(out, position, ending)
+    return int(position + 1)
 
 
 @kernel
@@ -94,24 +110,48 @@ def print_integers(words: Words, count: int, flip: int, ending: int, out: Bytes)
     """The reverse of `parse_integers`, with `ending` after each. Returns the bytes written."""
     position = 0
     for i in range(count):
-        value = get(words, i) ^ flip
-        put(out, position, _MINUS)
-        position += value < 0
-        value = choose(value < 0, minus(0, value), value)
-        high = divide(value, _E8)
-        if not high:
-            position = _print_leading(out, position, value)
-        else:
-            top = divide(high, _E8)
-            position = _print_leading(out, position, top if top else high)
-            if top:
-                store8(out, position, _spread_digits(high - top * _E8) | _ZEROS)
-                position += 8
-            store8(out, position, _spread_digits(minus(value, high * _E8)) | _ZEROS)
-            position += 8
-        put(out, position, ending)
-        position += 1
+        position = _print(get(words, i) ^ flip, ending, out, position)
     return position
+
+
+@kernel
+def print_counted(
+    pairs: Words, flip: int, ending: int, out: Bytes, most: int
+) -> tuple[int, int, int]:
+    """Print up to `most` integers from (word, count) pairs, and lower their counts.
+
+    Returns the pairs used up, the integers printed and their bytes.
+    """
+    position = printed = 0
+    for pair in range(len(pairs) >> 1):
+        count = min(get(pairs, 2 * pair + 1), most - printed)
+        start, position = position, _print(get(pairs, 2 * pair) ^ flip, ending, out, position)
+        end = start + count * (position - start)
+        while position < end:
+            length = min(position - start, end - position)
+            copy(out, position, out, start, length)
+            position += length
+        printed += count
+        put(pairs, 2 * pair + 1, get(pairs, 2 * pair + 1) - count)
+        if printed == most:
+            return pair + (get(pairs, 2 * pair + 1) == 0), printed, position
+    return len(pairs) >> 1, printed, position
+
+
+@kernel
+def count_repeats(words: Words, count: int, pairs: Words) -> int:
+    """Write a (word, count) pair for each stretch of equal words. Returns how many."""
+    found = start = 0
+    while start < count:
+        word, end = get(words, start), start + 1
+        while end + 8 < count and get(words, end + 8) == word:
+            end += 8
+        while end < count and get(words, end) == word:
+            end += 1
+        put(pairs, 2 * found, word)
+        put(pairs, 2 * found + 1, end - start)
+        found, start = found + 1, end
+    return found
 
 
 @kernel
@@ -127,12 +167,13 @@ def drop_repeated_words(words: Words, count: int, previous: int) -> int:
 
 
 @kernel
-def take_window(cursors: Offsets, step: int, window: Words) -> int:
+def take_window(cursors: Offsets, step: int, width: int, window: Words) -> int:
     """Move the least words of some sorted runs to `window`, unordered. Returns how many.
 
-    `cursors` holds the (address, end address) of what is left of each run's block. A sweep takes
-    at most `step` words from each run; sweeps go on until a block is used up, or `window`, which
-    has room for `2 * step` words a run, is a quarter full.
+    Words come in items of `width`, 1 or 2, that are ordered by their first. `cursors` holds the
+    (address, end address) of what is left of each run's block. A sweep takes at most `step` words
+    from each run; sweeps go on until a block is used up, or `window`, which has room for
+    `2 * step` words a run, is a quarter full.
     """
     runs = len(cursors) >> 1
     count = 0
@@ -141,7 +182,7 @@ def take_window(cursors: Offsets, step: int, window: Words) -> int:
         bound = GREATEST
         for run in range(runs):
             reach = min(get(cursors, 2 * run) + 8 * step, get(cursors, 2 * run + 1))
-            bound = min(bound, load8(bytes_at(reach - 8, 8), 0))
+            bound = min(bound, load8(bytes_at(reach - 8 * width, 8), 0))
         for run in range(runs):
             address, end = get(cursors, 2 * run), get(cursors, 2 * run + 1)
             block = bytes_at(address, min(8 * step, end - address))
@@ -150,8 +191,9 @@ def take_window(cursors: Offsets, step: int, window: Words) -> int:
             while taken < len(block) and load8(block, taken) <= bound:
                 prefetch(following, taken)
                 put(window, count, load8(block, taken))
-                count += 1
-                taken += 8
+                put(window, count + width - 1, load8(block, taken + 8 * width - 8))
+                count += width
+                taken += 8 * width
             put(cursors, 2 * run, address + taken)
             used_up |= address + taken == end
     return count

@@ -5,6 +5,7 @@ throughout, because Numba turns a mix of signed and unsigned integers into float
 With `NUMBA_BOUNDSCHECK=1` each access is checked against its array.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -120,7 +121,17 @@ def matches64(call: _Call) -> Any:
     loaded = builder.load(builder.bitcast(call.span(0, 64), vector.as_pointer()), align=1)
     one = builder.insert_element(vector(None), builder.trunc(call.values[2], _I8), _I32(0))
     every = builder.shuffle_vector(one, one, ir.VectorType(_I32, 64)(None))
-    return builder.bitcast(builder.icmp_unsigned("==", loaded, every), _I64)
+    equal = builder.icmp_unsigned("==", loaded, every)
+    if not builder.module.triple.startswith(("aarch64", "arm64")):
+        return builder.bitcast(equal, _I64)
+    # Arm has no instruction for that cast, and LLVM's stand-in takes twice as long as this one.
+    bits = builder.and_(builder.sext(equal, vector), vector([1 << i % 8 for i in range(64)]))
+    lanes = [ir.VectorType(_I32, 16)(list(range(i, i + 16))) for i in range(0, 64, 16)]
+    a, b, c, d = (builder.shuffle_vector(bits, bits, each) for each in lanes)
+    add_pairs = functools.partial(call.function, "llvm.aarch64.neon.addp.v16i8", a.type)
+    sums = add_pairs(add_pairs(a, b), add_pairs(c, d))
+    halves = builder.bitcast(add_pairs(sums, sums), ir.VectorType(_I64, 2))
+    return builder.extract_element(halves, _I32(0))
 
 
 @_lowered(types.void)

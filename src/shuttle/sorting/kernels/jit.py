@@ -1,12 +1,14 @@
 """How kernels are compiled, and the array types that they take."""
 
+import contextlib
+import functools
 import logging
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from numba.core import caching, event
 from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
@@ -19,9 +21,36 @@ F = TypeVar("F", bound=Callable[..., Any])
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
 
 
+class _Cache(caching.NullCache):  # type: ignore[misc]
+    """Numba's cache, opened at a kernel's first call and read without waking the compiler.
+
+    `cache=True` would register all of Numba's implementations first, which takes 0.2 s.
+    """
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self._function = function
+
+    @functools.cached_property
+    def _files(self) -> Any:
+        try:
+            return caching.FunctionCache(self._function)
+        except RuntimeError:  # neither the package nor the user's cache folder can be written
+            return None
+
+    def load_overload(self, signature: Any, context: Any) -> Any:
+        return self._files and self._files._load_overload(signature, context)
+
+    def save_overload(self, signature: Any, compiled: Any) -> None:
+        if self._files:
+            with contextlib.suppress(OSError):  # a full disk must not stop the sort itself
+                self._files.save_overload(signature, compiled)
+
+
 def kernel(function: F) -> F:
     """Compile on first use, for calls from Python: cached on disk, with the GIL released."""
-    return cast(F, numba.njit(function, nogil=True, cache=True, **_OPTIONS))
+    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
+    dispatcher._cache = _Cache(function)
+    return cast(F, dispatcher)
 
 
 def inline(function: F) -> F:

@@ -102,7 +102,7 @@ def _skip_digits(data: Bytes, position: int) -> int:
         others = (word | plus(word, 0x76 * _ONES)) & _ONES << 7
         position += trailing_zeros(others) >> 3
         if others:
-            return position if position > first else ~position
+            return int(position if position > first else ~position)
 
 
 @inline
@@ -118,7 +118,7 @@ def _skip_scalar(data: Bytes, position: int) -> int:
         if position >= 0 and get(data, position) | 32 == _E:
             position += 2 if get(data, position + 1) in (_PLUS, _MINUS) else 1
             position = _skip_digits(data, position)
-        return position
+        return int(position)
     if word == _INFINITY:
         return position + signed + 8
     if signed:

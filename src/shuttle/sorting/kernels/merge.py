@@ -23,7 +23,7 @@ from shuttle.sorting.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.kernels.words import GREATEST
 
 # What `merge_entries` returns, when it does not name a run that needs its next block.
-FULL, DONE = -1, -2
+FULL, CUT, DONE = -1, -2, -3
 # The numbers in `MergeState.progress`.
 _RUN, _BASE, _LAST, FILLED, _RECORDS, _RECORD_BYTES = range(6)
 
@@ -135,6 +135,7 @@ def merge_entries(
     of its next block, or length 0 at the run's end, and keeps it alive. Each half of `saved`, and
     `out` beyond `limit`, has room for any block so far; a `saved` that was outgrown stays alive.
 
+    An entry with a key but no record is a splitter: it is not written, and the call returns CUT.
     An entry that is out of order in its run is taken at once, which is what GNU's merge does.
     """
     cursors, progress = state.cursors, state.progress
@@ -175,6 +176,9 @@ def merge_entries(
         put(cursors, 2 * run, address + header + size)
         prefetch(entry, header + size + 128)
         prefetch(entry, header + size + 192)
+        if size == key_length:
+            outcome = CUT
+            break
         repeated = False
         if state.unique and last:
             key, last_span = _key_at(last)

@@ -1,7 +1,6 @@
-"""The sort kernel: order entries, cut them at the splitters and pack them as a run."""
+"""The sort kernel: order some entries, and pack them as a block."""
 
 from shuttle.sorting.kernels.entries import (
-    FIELDS,
     KEY,
     PADDING,
     SIZE,
@@ -9,7 +8,6 @@ from shuttle.sorting.kernels.entries import (
     START,
     Entries,
     Rows,
-    compare,
     compare_rows,
     copy_over,
     field,
@@ -18,11 +16,11 @@ from shuttle.sorting.kernels.entries import (
     write_header,
 )
 from shuttle.sorting.kernels.intrinsics import get, leading_zeros, prefetch, put, store8
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.sorting.kernels.jit import Bytes, inline, kernel
 from shuttle.sorting.kernels.words import WordSpace, sort_words
 
 _FEW = 4  # comparing this many entries directly beats sorting their words
-_AHEAD = 16  # entries to prefetch ahead of a walk in sorted order
+_AHEAD = 8  # entries to prefetch ahead of a walk in sorted order
 
 
 @inline
@@ -105,81 +103,17 @@ def sort_entries(entries: Entries, order: Rows, groups: Rows, space: WordSpace) 
 
 
 @kernel
-def drop_repeats(entries: Entries, order: Rows) -> int:
-    """Keep the first of each stretch of equal entries in `order`. Returns how many are left."""
-    kept = min(entries.total, 1)
-    for i in range(1, entries.total):
-        row = get(order, min(i + _AHEAD, entries.total - 1))
-        prefetch(entries.data, field(entries.table, row, START))
-        if compare_rows(entries, get(order, kept - 1), get(order, i), 0):
-            put(order, kept, get(order, i))
-            kept += 1
-    return kept
-
-
-@kernel
-def find_cuts(
-    entries: Entries, order: Rows, keys: Bytes, starts: Offsets, ties_before: Bytes, cuts: Offsets
-) -> None:
-    """For each splitter `keys[starts[i]:starts[i + 1]]`, how many entries of `order` precede it.
-
-    Entries that equal a splitter precede it where `ties_before[i]` is 1.
-    """
+def pack_entries(entries: Entries, order: Rows, block: Bytes) -> int:
+    """Write the entries of `order` as one block. Returns its length."""
     data, table = entries.data, entries.table
-    for i in range(len(ties_before)):
-        at, length = get(starts, i), get(starts, i + 1) - get(starts, i)
-        low, high = 0, len(order)
-        while low < high:
-            middle = (low + high) >> 1
-            row = get(order, middle)
-            side = compare(
-                data, field(table, row, START), field(table, row, SPAN), keys, at, length
-            )
-            if (-side if entries.descending else side) < get(ties_before, i):
-                low = middle + 1
-            else:
-                high = middle
-        put(cuts, i, low)
-
-
-@kernel
-def pack_run(
-    entries: Entries, order: Rows, cuts: Offsets, block_size: int, run: Bytes, blocks: Offsets
-) -> int:
-    """Write the entries of `order` into `run` as blocks. Returns the number of blocks.
-
-    Partition p ends at `cuts[p]` in `order`. A block ends with its partition, or once it holds
-    `block_size` bytes. `blocks` gets four numbers a block: its partition, its end in `run`, its
-    records, and the bytes of those records without keys.
-    """
-    data, table = entries.data, entries.table
-    last = len(order) - 1
-    count = position = i = 0
-    for partition in range(len(cuts)):
-        cut = get(cuts, partition)
-        while i < cut:
-            first, full, record_bytes = i, position + block_size, 0
-            while i < cut and position < full:
-                prefetch(table, FIELDS * get(order, min(i + 2 * _AHEAD, last)))
-                ahead = get(order, min(i + _AHEAD, last))
-                start, size = field(table, ahead, START), field(table, ahead, SIZE)
-                prefetch(data, start)
-                prefetch(data, start + (size >> 1))
-                prefetch(data, start + size - 1)
-
-                row = get(order, i)
-                size, key = field(table, row, SIZE), field(table, row, KEY)
-                position += write_header(run, position, size, field(table, row, SPAN), key)
-                copy_over(run, position, data, field(table, row, START), size)
-                position += size
-                record_bytes += size - key
-                i += 1
-            for offset in range(0, PADDING, 8):
-                store8(run, position + offset, 0)
-            position += PADDING
-            put(blocks, 4 * count, partition)
-            put(blocks, 4 * count + 1, position)
-            put(blocks, 4 * count + 2, i - first)
-            put(blocks, 4 * count + 3, record_bytes)
-            count += 1
-    return count
+    position = 0
+    for i in range(entries.total):
+        prefetch(data, field(table, get(order, min(i + _AHEAD, entries.total - 1)), START))
+        row = get(order, i)
+        size, span, key = field(table, row, SIZE), field(table, row, SPAN), field(table, row, KEY)
+        position += write_header(block, position, size, span, key)
+        copy_over(block, position, data, field(table, row, START), size)
+        position += size
+    for offset in range(0, PADDING, 8):
+        store8(block, position + offset, 0)
+    return position + PADDING

@@ -23,6 +23,8 @@ GREATEST = (1 << 63) - 1
 _FEW = 24  # insertion sorts this many words faster than another radix pass
 _CACHED = 1 << 16  # up to here a pass stays in cache, and can spread words one to a bucket
 _WIDE_BITS = 11  # beyond it, more buckets than this thrash the cache
+_MAPPED = 1 << 19  # and beyond this the TLB: 1.6M words took 15 ns each with 11 bits, 8 ns with 6
+_NARROW_BITS = 6
 _MOST_BITS = 16
 
 
@@ -83,7 +85,7 @@ def _digit_bits(count: int, width: int) -> int:
     spread = 64 - int(leading_zeros(count - 1))
     if width <= min(spread + 1, _MOST_BITS):
         return width
-    return spread if count <= _CACHED else _WIDE_BITS
+    return spread if count <= _CACHED else _WIDE_BITS if count <= _MAPPED else _NARROW_BITS
 
 
 @kernel

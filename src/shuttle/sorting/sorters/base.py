@@ -1,10 +1,12 @@
 """What a sorter does: turn chunks into sorted runs, and merge runs back into records."""
 
+import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
+from shuttle.errors import InputError
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.kernels.jit import Bytes
@@ -39,18 +41,14 @@ class UnfitError(Exception):
 
 @dataclass(frozen=True)
 class Sorter(ABC):
-    """`run_records` is the most records in a run, and `block_size` the size its blocks aim at."""
-
-    name: ClassVar[str]
+    """`run_size` is about the most bytes in a run, and `block_size` what its blocks aim at."""
 
     format: Format
-    run_records: int
+    run_size: int
     block_size: int
 
-    def guessed(self, sample: bytes) -> Self:
-        """This sorter, reading ambiguous spellings as `sample` suggests."""
-        if not self.format.is_provisional:
-            return self
+    def fitted(self, sample: bytes) -> Self:
+        """This sorter, reading spellings as `sample` suggests. `UnfitError` if it does not suit."""
         loaded = Loaded.of(sample)
         self._sample_keys(loaded)
         return replace(self, format=self.format.settled(loaded.findings, final=False))
@@ -65,7 +63,9 @@ class Sorter(ABC):
         return [Splitter(keys[row], round(row * spread / len(keys))) for row in rows]
 
     @abstractmethod
-    def sort(self, chunk: Loaded, index: int, splitters: Sequence[Splitter]) -> Iterator[Run]:
+    def sort(
+        self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
+    ) -> Iterator[Run]:
         """The sorted runs of the chunk at `index`, cut into partitions. The blocks are new."""
 
     @abstractmethod
@@ -78,3 +78,12 @@ class Sorter(ABC):
     @property
     def _keys_descend(self) -> bool:
         return False
+
+
+def first_fit(sorters: Sequence[Sorter], sample: bytes) -> Sorter:
+    """The first sorter that suits the sample, or else the last, which takes any records."""
+    for sorter in sorters if len(sorters) > 1 or sorters[0].format.is_provisional else ():
+        # A sort task will meet any bad record, and can say where it is.
+        with contextlib.suppress(UnfitError, InputError):
+            return sorter.fitted(sample)
+    return sorters[-1]

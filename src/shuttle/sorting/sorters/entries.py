@@ -8,7 +8,7 @@ import numpy as np
 from shuttle.sizes import KIB
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
-from shuttle.sorting.kernels import merge, sort
+from shuttle.sorting.kernels import merge
 from shuttle.sorting.kernels.entries import (
     FIELDS,
     LONG_HEADER,
@@ -16,13 +16,18 @@ from shuttle.sorting.kernels.entries import (
     SHORT_HEADER,
     SHORT_SIZE,
     SIZE,
+    START,
     Entries,
-    Rows,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets
+from shuttle.sorting.kernels.jit import Bytes
 from shuttle.sorting.kernels.scratch import SLACK, Scratch
+from shuttle.sorting.kernels.sort import pack_entries, sort_entries
 from shuttle.sorting.kernels.words import word_space
 from shuttle.sorting.sorters.base import Block, Run, Sorter, Splitter
+
+# A lot of this many entries is sorted within the cache, and a chunk's lots are then merged.
+# Sorting a whole chunk at once took two to three times as long, for its misses of cache and TLB.
+LOT = 1 << 14
 
 _OUTPUT_SIZE = 512 * KIB  # small enough to be still in cache when it is written
 _NO_BLOCK = np.empty(0, np.uint8)
@@ -30,57 +35,66 @@ _NO_BLOCK = np.empty(0, np.uint8)
 
 @dataclass(frozen=True)
 class EntrySorter(Sorter):
-    name = "records"
-
-    def sort(self, chunk: Loaded, index: int, splitters: Sequence[Splitter]) -> Iterator[Run]:
+    def sort(
+        self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
+    ) -> Iterator[Run]:
         scratch = Scratch()
-        keys = Loaded.of(b"".join(splitter.key for splitter in splitters)).data
-        key_starts = np.cumsum([0, *(len(splitter.key) for splitter in splitters)])
-        ties_before = np.array([index < splitter.chunk for splitter in splitters], np.uint8)
-        for entries in entries_of(self.format, chunk, self.run_records, scratch):
-            order = scratch.take("order", entries.total, np.int32)[: entries.total]
+        lots: list[Bytes] = []
+        room, records = _NO_BLOCK, 0
+        for entries in entries_of(self.format, chunk, scratch):
+            order = scratch.take("order", entries.total, np.int32)
             groups = scratch.take("groups", entries.total, np.int32)
-            sort.sort_entries(entries, order, groups, word_space(entries.total, scratch))
-            if self.format.unique:
-                order = order[: sort.drop_repeats(entries, order)]
-            cuts = np.full(len(splitters) + 1, len(order))
-            if splitters:
-                sort.find_cuts(entries, order, keys, key_starts, ties_before, cuts)
-            yield Run(self.pack(entries, order, cuts), entries.total)
+            sort_entries(entries, order, groups, word_space(entries.total, scratch))
+            if (size := _packed_size(entries)) > len(room):
+                if lots:
+                    yield Run(self._join(lots, index, splitters), records)
+                lots, room, records = (
+                    [],
+                    scratch.take("lots", max(self.run_size, size), np.uint8),
+                    0,
+                )
+            size = pack_entries(entries, order, room)
+            lots.append(room[:size])
+            room, records = room[size:], records + entries.total
+        if lots:
+            yield Run(self._join(lots, index, splitters), records)
 
-    def pack(self, entries: Entries, order: Rows, cuts: Offsets) -> list[Block]:
-        """The entries of `order` as the blocks of a run, whose partitions end at `cuts`."""
-        sizes = entries.table[SIZE : FIELDS * entries.total : FIELDS]
-        size = int((sizes if len(order) == entries.total else sizes[order]).sum())
-        size += SHORT_HEADER * len(order) + LONG_HEADER * (size // SHORT_SIZE)
-        most_blocks = size // self.block_size + len(cuts)
+    def _join(self, lots: list[Bytes], index: int, splitters: Sequence[Splitter]) -> list[Block]:
+        """Merge sorted lots into a run. The splitters take part, to show where partitions end."""
+        before_ties = _as_block([each.key for each in splitters if each.chunk <= index])
+        after_ties = _as_block([each.key for each in splitters if each.chunk > index])
+        size = sum(map(len, lots))
+        most_blocks = size // self.block_size + len(splitters) + 1
         run = np.empty(size + PADDING * most_blocks + SLACK, np.uint8)
-        table = np.empty((most_blocks, 4), np.int64)
-        count = sort.pack_run(entries, order, cuts, self.block_size, run, table.ravel())
-        blocks, start = [], 0
-        for partition, end, records, record_bytes in table[:count].tolist():
-            blocks.append(Block(run[start:end], records, record_bytes, partition))
-            start = end
+        blocks = list(self._merge([before_ties, *([lot] for lot in lots), after_ties], False, run))
+        used = sum(len(block.data) for block in blocks)
+        if 2 * used < len(run):  # repeats were dropped, so don't keep all that room alive
+            return [block._replace(data=block.data.copy()) for block in blocks]
         return blocks
 
     def merge(self, runs: Sequence[Iterable[Bytes]], final: bool) -> Iterator[Block]:
-        if not runs:
-            return
+        return self._merge(runs, final, None) if runs else iter(())
+
+    def _merge(
+        self, runs: Sequence[Iterable[Bytes]], final: bool, whole: Bytes | None
+    ) -> Iterator[Block]:
+        """Blocks follow each other in `whole`, or else each takes the place of the last."""
         readers = [iter(run) for run in runs]
         current = [_NO_BLOCK] * len(runs)
         state = merge.start_merge(len(runs), self.format.descending, self.format.unique, not final)
         limit = _OUTPUT_SIZE if final else self.block_size
-        out, saved = _NO_BLOCK, [_NO_BLOCK]
-        wanted = 0
+        out, saved = _NO_BLOCK if whole is None else whole, [_NO_BLOCK]
+        wanted = partition = 0
         while wanted != merge.DONE:
             block = _NO_BLOCK
             if wanted >= 0:
                 block = current[wanted] = next(readers[wanted], _NO_BLOCK)
-                if len(out) < limit + len(block) + SLACK:
-                    room = 2 * len(block) + SLACK
-                    pending, out = out[:limit], np.empty(limit + room, np.uint8)
-                    out[: len(pending)] = pending
+                if len(saved[-1]) < 2 * (len(block) + SLACK):
+                    room = len(block) * 5 // 4 + SLACK
                     saved.append(np.empty(2 * room, np.uint8))
+                    if whole is None:
+                        pending, out = out[:limit], np.empty(limit + room, np.uint8)
+                        out[: len(pending)] = pending
             wanted = merge.merge_entries(
                 state, block.ctypes.data, len(block), saved[-1], out, limit
             )
@@ -88,10 +102,13 @@ class EntrySorter(Sorter):
                 filled, records, size = state.progress[merge.FILLED :].tolist()
                 state.progress[merge.FILLED :] = 0
                 out[filled : filled + PADDING] = 0
-                yield Block(out[: filled if final else filled + PADDING], records, size)
+                yield Block(out[: filled if final else filled + PADDING], records, size, partition)
+                if whole is not None:
+                    out = out[filled + PADDING :]
+            partition += wanted == merge.CUT
 
     def _sample_keys(self, sample: Loaded) -> list[bytes]:
-        lots = entries_of(self.format, sample, self.run_records, Scratch())
+        lots = entries_of(self.format, [sample], Scratch())
         return [lot.compared(row) for lot in lots for row in range(lot.total)]
 
     @property
@@ -99,7 +116,31 @@ class EntrySorter(Sorter):
         return self.format.descending
 
 
-def entries_of(format: Format, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
-    """The entries of a chunk, in lots of one to `most`."""
-    format.prepare(chunk)
-    return (entries for entries in format.entries(chunk, most, scratch) if entries.total)
+def entries_of(format: Format, chunk: Iterable[Loaded], scratch: Scratch) -> Iterator[Entries]:
+    """The entries of a chunk, in lots of one to `LOT`."""
+    for piece in chunk:
+        format.prepare(piece)
+        yield from (entries for entries in format.entries(piece, LOT, scratch) if entries.total)
+
+
+def packed(entries: Entries) -> Bytes:
+    """A new block of the entries, in the order that they have."""
+    block = np.empty(_packed_size(entries) + LONG_HEADER * entries.total, np.uint8)
+    return block[: pack_entries(entries, np.arange(entries.total, dtype=np.int32), block)]
+
+
+def _packed_size(entries: Entries) -> int:
+    """Room enough for the entries as a block."""
+    size = int(entries.table[SIZE : FIELDS * entries.total : FIELDS].sum())
+    return size + SHORT_HEADER * entries.total + LONG_HEADER * (size // SHORT_SIZE) + SLACK
+
+
+def _as_block(keys: Sequence[bytes]) -> list[Bytes]:
+    """A run of entries that have these keys and no records."""
+    if not keys:
+        return []
+    starts = np.cumsum([0, *map(len, keys)])
+    table = np.repeat(np.diff(starts), FIELDS).astype(np.uint32)
+    table[START::FIELDS] = starts[:-1]
+    entries = Entries(Loaded.of(b"".join(keys)).data, table, starts, len(keys), False)
+    return [packed(entries)]

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -14,8 +15,10 @@ from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.kernels.words import WordSpace, sort_words, word_space
 from shuttle.sorting.sorters.base import Block, Run, Sorter, Splitter, UnfitError
 
-_LINES_AT_ONCE = 1 << 15  # their starts and text stay in cache between finding and parsing
-_WINDOW = 1 << 15  # words that a merge sorts at once, in cache
+WINDOW = 1 << 15  # words that a merge sorts at once, in cache
+
+_LINES_AT_ONCE = 1 << 14  # their starts and text stay in cache between finding and parsing
+_MOST_RUN_WORDS = 1 << 21
 _LEAST_STEP = 128
 # The least value of each stretch whose text has one length, and that length with the ending.
 _EDGES = np.array([-(1 << 63), *(1 - 10**n for n in range(18, 0, -1)), 0, *10 ** np.arange(1, 19)])
@@ -26,34 +29,88 @@ _LENGTHS = np.array([len(str(edge)) + 1 for edge in _EDGES.tolist()])
 class IntegerSorter(Sorter):
     """A descending sort stores each value's complement, so that words always ascend."""
 
-    name = "integers"
+    width: ClassVar[int] = 1  # words for each item of a run
 
     text: IntegerText
 
-    def sort(self, chunk: Loaded, index: int, splitters: Sequence[Splitter]) -> Iterator[Run]:
+    def sort(
+        self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
+    ) -> Iterator[Run]:
         keys = np.array([splitter.key for splitter in splitters], np.int64)
         ties_before = np.array([index < splitter.chunk for splitter in splitters], bool)
         for space, count in self._parse(chunk):
             sort_words(space, count, 0)
-            words = space.words[: self._distinct(space.words, count, None)].copy()
+            items = self._items(space, count)
+            words = np.ascontiguousarray(items[:, 0])
             cuts = np.where(
                 ties_before, words.searchsorted(keys, "right"), words.searchsorted(keys)
             )
             blocks = []
             for partition, ends in enumerate(itertools.pairwise([0, *cuts.tolist(), len(words)])):
-                blocks += self._blocks(words[slice(*ends)], partition)
+                blocks += self._blocks(items[slice(*ends)], partition)
             yield Run(blocks, count)
 
     def merge(self, runs: Sequence[Iterable[Bytes]], final: bool) -> Iterator[Block]:
         """Takes the least few words of all runs and sorts them, which beats a tree of losers."""
+        scratch, previous = Scratch(), None
+        for space, taken in self._windows(runs):
+            sort_words(space, taken, 0)
+            greatest = int(space.words[taken - 1])
+            count = self._distinct(space.words, taken, previous)
+            previous = greatest
+            if final:
+                out = scratch.take("text", count * kernels.LONGEST_TEXT, np.uint8)
+                size = kernels.print_integers(space.words, count, self._flip, self.text.ending, out)
+                yield Block(out[:size], count, size)
+            else:
+                yield from self._blocks(space.words[:count, None], 0)
+
+    def _sample_keys(self, sample: Loaded) -> list[int]:
+        lots = (space.words[:count].tolist() for space, count in self._parse([sample]))
+        return list(itertools.chain.from_iterable(lots))
+
+    @property
+    def _flip(self) -> int:
+        return -self.text.descending
+
+    def _parse(self, chunk: Iterable[Loaded]) -> Iterator[tuple[WordSpace, int]]:
+        """The chunk's words in input order, a run's worth at a time."""
         scratch = Scratch()
+        most = min(self.run_size // 16, _MOST_RUN_WORDS)  # each word has a spare
+        space, count = word_space(most, scratch), 0
+        for piece in chunk:
+            self.format.prepare(piece)
+            for starts in lines_of(piece, self.text.ending, min(most, _LINES_AT_ONCE), scratch):
+                lines = len(starts) - 1
+                if count + lines > most:
+                    yield space, count
+                    count = 0
+                parsed = kernels.parse_integers(
+                    piece.data, starts, lines, self.text.skip_empty, self._flip, space.words[count:]
+                )
+                if parsed < 0:
+                    raise UnfitError
+                count += parsed
+        if count:
+            yield space, count
+
+    def _items(self, space: WordSpace, count: int) -> Words:
+        """A new array of a run's items, one a row, from its sorted words."""
+        return space.words[: self._distinct(space.words, count, None), None].copy()
+
+    def _distinct(self, words: Words, count: int, previous: int | None) -> int:
+        if not self.format.unique:
+            return count
+        before = ~int(words[0]) if previous is None else previous
+        return kernels.drop_repeated_words(words, count, before)
+
+    def _windows(self, runs: Sequence[Iterable[Bytes]]) -> Iterator[tuple[WordSpace, int]]:
+        """The runs' items, some words at a time. None in a window is less than any in the last."""
         readers = [iter(run) for run in runs]
         current: list[Bytes | None] = [None] * len(runs)
         cursors = np.zeros((len(runs), 2), np.int64)
-        capacity = max(_WINDOW, _LEAST_STEP * len(runs))
-        space = word_space(2 * capacity, scratch)
-        out = scratch.take("text", 2 * capacity * kernels.LONGEST_TEXT, np.uint8)
-        previous = None
+        capacity = max(WINDOW, _LEAST_STEP * len(runs))
+        space = word_space(2 * capacity, Scratch())
         while True:
             for run in np.flatnonzero(cursors[:, 0] == cursors[:, 1])[::-1].tolist():
                 block = current[run] = next(readers[run], None)
@@ -64,64 +121,25 @@ class IntegerSorter(Sorter):
                     cursors[run] = block.ctypes.data, block.ctypes.data + len(block)
             if not readers:
                 return
-            taken = kernels.take_window(cursors.ravel(), capacity // len(readers), space.words)
-            sort_words(space, taken, 0)
-            greatest = int(space.words[taken - 1])
-            count = self._distinct(space.words, taken, previous)
-            previous = greatest
-            if final:
-                size = kernels.print_integers(space.words, count, self._flip, self.text.ending, out)
-                yield Block(out[:size], count, size)
-            else:
-                yield from self._blocks(space.words[:count], 0)
+            step = capacity // len(readers) & ~1
+            yield space, kernels.take_window(cursors.ravel(), step, self.width, space.words)
 
-    def _sample_keys(self, sample: Loaded) -> list[int]:
+    def _blocks(self, items: Words, partition: int) -> list[Block]:
+        """Sorted items as blocks. Only a partition's totals are used, so the first has them all."""
+        if self.text.descending:
+            spans = np.diff(items[:, 0].searchsorted(~_EDGES[::-1], "right"), prepend=0)[::-1]
+        else:
+            spans = np.diff(items[:, 0].searchsorted(_EDGES), append=len(items))
+        records = self._records(items, spans)
+        totals = int(records.sum()), int(records @ _LENGTHS)
+        step = max(self.block_size // 8 // self.width, 1)
         return [
-            word for space, count in self._parse(sample) for word in space.words[:count].tolist()
-        ]
-
-    @property
-    def _flip(self) -> int:
-        return -self.text.descending
-
-    def _parse(self, chunk: Loaded) -> Iterator[tuple[WordSpace, int]]:
-        """The chunk's words in input order, a run's worth at a time."""
-        self.format.prepare(chunk)
-        scratch = Scratch()
-        most = min(self.run_records, chunk.size)
-        space, count = word_space(most, scratch), 0
-        for starts in lines_of(chunk, self.text.ending, min(most, _LINES_AT_ONCE), scratch):
-            lines = len(starts) - 1
-            if count + lines > most:
-                yield space, count
-                count = 0
-            parsed = kernels.parse_integers(
-                chunk.data, starts, lines, self.text.skip_empty, self._flip, space.words[count:]
+            Block(
+                items[at : at + step].ravel().view(np.uint8), *((0, 0) if at else totals), partition
             )
-            if parsed < 0:
-                raise UnfitError
-            count += parsed
-        if count:
-            yield space, count
-
-    def _distinct(self, words: Words, count: int, previous: int | None) -> int:
-        if not self.format.unique:
-            return count
-        unlike_first = ~int(words[0])
-        return kernels.drop_repeated_words(
-            words, count, unlike_first if previous is None else previous
-        )
-
-    def _blocks(self, words: Words, partition: int) -> list[Block]:
-        """Sorted words as blocks. Only partitions' sizes are used, so the first has them all."""
-        values = ~_EDGES if self.text.descending else _EDGES
-        at_least = words.searchsorted(values, "right" if self.text.descending else "left")
-        if not self.text.descending:
-            at_least = len(words) - at_least
-        size = int(at_least @ np.diff(_LENGTHS, prepend=0))
-        step = max(self.block_size // 8, 1)
-        parts = (words[start : start + step] for start in range(0, len(words), step))
-        return [
-            Block(part.view(np.uint8), len(part), 0 if place else size, partition)
-            for place, part in enumerate(parts)
+            for at in range(0, len(items), step)
         ]
+
+    def _records(self, items: Words, spans: Words) -> Words:
+        """The records that have each of `_LENGTHS`, given the items that do."""
+        return spans

@@ -8,7 +8,7 @@ import errno
 import itertools
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Self
 
@@ -49,14 +49,19 @@ class LocalStaged(Staged):
             return cls(location, scratch, parts, tuple(sizes), target.path, offsets, inode)
 
     def write_part(self, index: int, attempt: str, buffers: Iterable[Buffer]) -> Receipt:
-        path, inode = self._file(index, attempt), self.inode
-        if self.sizes is None:
-            with self._writing(), files.opened(path, files.NEW_FILE | os.O_TRUNC) as descriptor:
-                inode = os.fstat(descriptor).st_ino
+        path = self._file(index, attempt)
+        flags = files.NEW_FILE | os.O_TRUNC if self.sizes is None else os.O_WRONLY
         start = offset = self.offsets[index] if self.offsets else 0
-        for view in self._measured(index, buffers):
-            with self._writing(), files.opened(path, os.O_WRONLY) as descriptor:
-                offset = files.write_at(descriptor, offset, [view])
+        with ExitStack() as stack:
+            with self._writing():
+                descriptor = stack.enter_context(files.opened(path, flags))
+                inode = os.fstat(descriptor).st_ino
+            for view in self._measured(index, buffers):
+                with self._writing():
+                    os.stat(path)  # gone once the output is published, which stops a late attempt
+                    offset = files.write_at(descriptor, offset, [view])
+            with self._writing():
+                stack.close()  # a network file system may report a full disk only now
         return Receipt(index, attempt, offset - start, (str(inode),))
 
     def _publish(self, receipts: Sequence[Receipt], durable: bool) -> None:
