@@ -11,7 +11,7 @@ from pathlib import Path
 from benchmarks.measure import Bench
 from shuttle.sizes import parse_size
 
-SUITES = ["sort"]
+SUITES = ["sort", "tables", "cp", "faults", "frames"]
 
 
 def main():
