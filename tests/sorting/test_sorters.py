@@ -6,9 +6,9 @@ import random
 
 import pytest
 
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.choose import open_format
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
 from shuttle.sorting.sorters import counting, entries
 from shuttle.sorting.sorters.base import UnfitError

@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shuttle.errors import InputError
+from shuttle.kernels.jit import Bytes
+from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import KIB, MIB, format_size
 from shuttle.sorting.cells.reading import Example
 from shuttle.sorting.inputs import Input, RecordError
 from shuttle.sorting.kernels.csv import Dialect, follow_quotes
-from shuttle.sorting.kernels.jit import Bytes
-from shuttle.sorting.kernels.scratch import SLACK
 
 LARGEST_RECORD = 256 * MIB
 LARGEST_CHUNK = 512 * MIB

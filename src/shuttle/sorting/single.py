@@ -8,13 +8,13 @@ from dataclasses import dataclass
 
 from shuttle.errors import DisorderError
 from shuttle.jobs import TaskCounts
+from shuttle.kernels.jit import Bytes
+from shuttle.kernels.scratch import Scratch
 from shuttle.sizes import KIB, MIB
 from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries, first_disorder
-from shuttle.sorting.kernels.jit import Bytes
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.layout import Layout
 from shuttle.sorting.plan import Outcome
 from shuttle.sorting.quoting import whole_chunks

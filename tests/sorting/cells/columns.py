@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
+from shuttle.kernels.scratch import SLACK, Scratch
 from shuttle.sorting.cells.encode import encode_cells
 from shuttle.sorting.cells.reading import Evidence, Example, Reading, settle
 from shuttle.sorting.cells.spec import parse_key
-from shuttle.sorting.kernels.scratch import SLACK, Scratch
 
 INVERT = bytes(range(255, -1, -1))
 

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.kernels.words import GREATEST, LEAST, sort_words, word_space
 
 SHAPES = {

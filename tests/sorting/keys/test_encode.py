@@ -5,7 +5,7 @@ from random import Random
 import numpy as np
 import pytest
 
-from shuttle.sorting.kernels.scratch import SLACK, Scratch
+from shuttle.kernels.scratch import SLACK, Scratch
 from shuttle.sorting.keys.encode import ENCODERS, encode_keys
 from shuttle.sorting.keys.spec import LETTERS, KeyType, Modifiers, line_keys
 from tests.sorting.keys.oracle import ORACLES

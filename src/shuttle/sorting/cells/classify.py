@@ -7,13 +7,13 @@ with others pays for `encode_any`. Both start at `row`, write key `i` at `out[st
 
 import numpy as np
 
+from shuttle.kernels.intrinsics import get, put
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.cells.dates import put_date, put_iso_date
 from shuttle.sorting.cells.layout import put_text
 from shuttle.sorting.cells.numbers import put_number, put_plain_number
 from shuttle.sorting.cells.rules import DATES, JSON, LITERAL, NUMBERS, POINT_IS_DECIMAL, TEXTS
 from shuttle.sorting.cells.scan import guess_name, skip_spaces
-from shuttle.sorting.kernels.intrinsics import get, put
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.words import MINUS
 
 # The bytes that can start a number, a date or a space, other than the letters of names.

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from shuttle.kernels.intrinsics import get, put
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.cells.dates import (
     MINUTES_A_DAY,
     day_number,
@@ -19,8 +21,6 @@ from shuttle.sorting.cells.scan import (
     read_name,
     skip_spaces,
 )
-from shuttle.sorting.kernels.intrinsics import get, put
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.words import LOWER_CASE, SPACE
 
 _YEAR, _SHORT_YEAR, _MONTH, _MONTH_NAME, _DAY, _DAY_OF_YEAR, _WEEKDAY = b"Yymbdja"

@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from shuttle.kernels.intrinsics import get, load8, plus
+from shuttle.kernels.jit import Bytes, inline, routine
 from shuttle.sorting.cells.layout import put_moment
 from shuttle.sorting.cells.reading import Kind
 from shuttle.sorting.cells.rules import DAY_FIRST, SHORT_DATES, TEXTS
@@ -19,8 +21,6 @@ from shuttle.sorting.cells.scan import (
     read_name,
     skip_spaces,
 )
-from shuttle.sorting.kernels.intrinsics import get, load8, plus
-from shuttle.sorting.kernels.jit import Bytes, inline, routine
 from shuttle.sorting.keys.words import (
     EACH,
     HIGH_BITS,

@@ -2,13 +2,13 @@
 
 import numpy as np
 
+from shuttle.kernels.jit import Bytes, Offsets
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.cells import classify, layout, text
 from shuttle.sorting.cells.date_format import encode_formatted
 from shuttle.sorting.cells.reading import CellError, Evidence, Kind, Reading, by_option
 from shuttle.sorting.cells.rules import rules_of
 from shuttle.sorting.cells.spec import CellType, ColumnKey, expand_date_format
-from shuttle.sorting.kernels.jit import Bytes, Offsets
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import KeyColumn
 
 _NO_STRINGS = np.empty(0, np.uint8)

@@ -15,7 +15,7 @@ the digits of the fraction.
 Each function writes a key at `out[to]` and returns its end.
 """
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     get,
     load8,
     plus,
@@ -24,7 +24,7 @@ from shuttle.sorting.kernels.intrinsics import (
     swap_bytes,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, inline
+from shuttle.kernels.jit import Bytes, inline
 from shuttle.sorting.keys.words import EACH, HIGH_BITS, ZERO, put_digits
 
 EMPTY_FIRST, EMPTY_LAST, TEXT = 0, 255, 241

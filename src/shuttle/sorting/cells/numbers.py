@@ -1,5 +1,7 @@
 """Reads numbers. Each `put_` function returns the key's end, `to` for no number, and a `Kind`."""
 
+from shuttle.kernels.intrinsics import get, put
+from shuttle.kernels.jit import Bytes, inline, routine
 from shuttle.sorting.cells.layout import CLEARANCE, put_decimal, put_infinity
 from shuttle.sorting.cells.reading import Kind
 from shuttle.sorting.cells.rules import (
@@ -23,8 +25,6 @@ from shuttle.sorting.cells.scan import (
     skip_spaces,
     space_width,
 )
-from shuttle.sorting.kernels.intrinsics import get, put
-from shuttle.sorting.kernels.jit import Bytes, inline, routine
 from shuttle.sorting.keys.words import LOWER_CASE, MINUS, PLUS, POINT, SPACE, ZERO, read_digits
 
 _PLAIN, _POINT_DECIMAL, _COMMA_DECIMAL = map(

@@ -4,8 +4,8 @@ import itertools
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, load8
-from shuttle.sorting.kernels.jit import Bytes, inline, routine
+from shuttle.kernels.intrinsics import get, load8
+from shuttle.kernels.jit import Bytes, inline, routine
 from shuttle.sorting.keys.words import EACH, LOWER_CASE, SPACE, TAB, ZERO
 
 COMMA, COLON, SLASH, PERCENT, _RETURN, _A = b",:/%\ra"

@@ -4,10 +4,10 @@ from functools import cache
 
 import numpy as np
 
+from shuttle.kernels.intrinsics import get, load8, plus, put, shift_right, store8
+from shuttle.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.cells.layout import TEXT, put_escaped, put_text
 from shuttle.sorting.cells.scan import is_digit, peek
-from shuttle.sorting.kernels.intrinsics import get, load8, plus, put, shift_right, store8
-from shuttle.sorting.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.keys.numeric import put_number
 from shuttle.sorting.keys.words import EACH, HIGH_BITS, LOW_BITS, ZERO, read_digits
 

@@ -9,13 +9,13 @@ from typing import NamedTuple, Self
 import numpy as np
 
 from shuttle.errors import InputError
+from shuttle.kernels.jit import Bytes, Offsets
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.chunks import Findings, Framing, Loaded
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels import entries as kernels
 from shuttle.sorting.kernels.entries import FIELDS, Entries
-from shuttle.sorting.kernels.jit import Bytes, Offsets
 from shuttle.sorting.kernels.lines import find_lines
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import KeyColumn
 from shuttle.storage import Buffer
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shuttle.errors import InputError
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.cells.reading import Reading
 from shuttle.sorting.cells.spec import ColumnKey
 from shuttle.sorting.chunks import Framing, Loaded
@@ -17,7 +18,6 @@ from shuttle.sorting.formats.table import Cells, Table, room_for_rows
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels import csv as kernels
 from shuttle.sorting.kernels.entries import Entries
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
 from shuttle.sorting.quoting import UNCLOSED
 

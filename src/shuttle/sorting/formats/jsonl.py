@@ -11,6 +11,7 @@ from typing import Self
 import numpy as np
 
 from shuttle.errors import UsageError
+from shuttle.kernels.scratch import Scratch
 from shuttle.sizes import KIB
 from shuttle.sorting.cells.reading import Reading
 from shuttle.sorting.chunks import Findings, Framing, Loaded
@@ -21,7 +22,6 @@ from shuttle.sorting.formats.table import Cells, Table, room_for_rows
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels import json as kernels
 from shuttle.sorting.kernels.entries import Entries
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
 
 _PEEK = 256 * KIB

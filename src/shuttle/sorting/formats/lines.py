@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from shuttle.errors import InputError
+from shuttle.kernels.scratch import Scratch
 from shuttle.sizes import KIB, format_size
 from shuttle.sorting.chunks import LARGEST_RECORD, Framing, Loaded
 from shuttle.sorting.formats.base import (
@@ -19,7 +20,6 @@ from shuttle.sorting.formats.base import (
 )
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import encode_keys
 from shuttle.sorting.keys.spec import LineKey
 from shuttle.sorting.options import OrderOptions

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from shuttle.errors import InputError
+from shuttle.kernels.scratch import Scratch
 from shuttle.sizes import KIB, MIB
 from shuttle.sorting.chunks import Framing, Loaded
 from shuttle.sorting.formats.base import (
@@ -23,7 +24,6 @@ from shuttle.sorting.formats.base import (
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import FIELDS, Entries
 from shuttle.sorting.kernels.lines import SPACE, blank_to_spaces, find_integer_tokens
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import encode_column
 from shuttle.sorting.keys.spec import KeyType
 from shuttle.sorting.options import OrderOptions

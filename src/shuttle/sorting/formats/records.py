@@ -6,12 +6,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from shuttle.errors import InputError, UsageError
+from shuttle.kernels.scratch import Scratch
 from shuttle.sizes import format_size, parse_size
 from shuttle.sorting.chunks import LARGEST_RECORD, Framing, Loaded
 from shuttle.sorting.formats.base import Format, Opened, bare_entries
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.options import OrderOptions
 
 

@@ -6,6 +6,8 @@ from typing import Self, TypeVar
 
 import numpy as np
 
+from shuttle.kernels.jit import Bytes, Offsets
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.cells.encode import encode_cells
 from shuttle.sorting.cells.reading import CellError, Example, Reading, settle
 from shuttle.sorting.cells.spec import ColumnKey
@@ -14,8 +16,6 @@ from shuttle.sorting.formats.base import Format, keyed_entries
 from shuttle.sorting.inputs import RecordError
 from shuttle.sorting.kernels.csv import Rows
 from shuttle.sorting.kernels.entries import FIELDS, Entries
-from shuttle.sorting.kernels.jit import Bytes, Offsets
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.keys.encode import KeyColumn
 
 T = TypeVar("T")

@@ -5,8 +5,7 @@ A quote opens a field only at the field's start. Anywhere else, as in `5" nail`,
 
 from typing import NamedTuple
 
-from shuttle.sorting.kernels.entries import Table, describe_row
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     copy,
     find,
     get,
@@ -17,7 +16,8 @@ from shuttle.sorting.kernels.intrinsics import (
     shift_right,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.sorting.kernels.entries import Table, describe_row
 
 _QUOTE, _RETURN, _SPACE, _TAB = b'"\r \t'
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     bytes_at,
     choose,
     copy,
@@ -26,7 +26,7 @@ from shuttle.sorting.kernels.intrinsics import (
     swap_bytes,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 
 Table = NDArray[np.uint32]
 Rows = NDArray[np.int32]

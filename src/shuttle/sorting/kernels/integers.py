@@ -5,7 +5,7 @@ Plain means that printing the value gives the very same text: no `+`, `007` or `
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     bytes_at,
     choose,
     copy,
@@ -20,7 +20,7 @@ from shuttle.sorting.kernels.intrinsics import (
     store8,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets, Words, inline, kernel
+from shuttle.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.kernels.words import GREATEST
 
 LONGEST_TEXT = 21  # a sign, 19 digits and the ending

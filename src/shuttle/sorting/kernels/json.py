@@ -2,9 +2,7 @@
 
 from typing import NamedTuple
 
-from shuttle.sorting.kernels.csv import Rows
-from shuttle.sorting.kernels.entries import describe_row, shared_length
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     copy,
     divide,
     find,
@@ -15,7 +13,9 @@ from shuttle.sorting.kernels.intrinsics import (
     put,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel, routine
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel, routine
+from shuttle.sorting.kernels.csv import Rows
+from shuttle.sorting.kernels.entries import describe_row, shared_length
 
 DEEPEST = 512
 MOST_PATHS = 62

@@ -1,6 +1,6 @@
 """Finding where lines and white-space separated tokens start."""
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     choose,
     count_ones,
     get,
@@ -9,7 +9,7 @@ from shuttle.sorting.kernels.intrinsics import (
     put,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, Offsets, kernel
+from shuttle.kernels.jit import Bytes, Offsets, kernel
 
 SPACE, _PLUS, _MINUS, _ZERO = b" +-0"
 

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shuttle.kernels.intrinsics import bytes_at, choose, copy, divide, get, prefetch, put
+from shuttle.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.kernels.entries import (
     LONG_HEADER,
     PADDING,
@@ -18,8 +20,6 @@ from shuttle.sorting.kernels.entries import (
     read_header,
     shared_length,
 )
-from shuttle.sorting.kernels.intrinsics import bytes_at, choose, copy, divide, get, prefetch, put
-from shuttle.sorting.kernels.jit import Bytes, Offsets, Words, inline, kernel
 from shuttle.sorting.kernels.words import GREATEST
 
 # What `merge_entries` returns, when it does not name a run that needs its next block.

@@ -1,5 +1,7 @@
 """The sort kernel: order some entries, and pack them as a block."""
 
+from shuttle.kernels.intrinsics import get, leading_zeros, prefetch, put, store8
+from shuttle.kernels.jit import Bytes, inline, kernel
 from shuttle.sorting.kernels.entries import (
     KEY,
     PADDING,
@@ -15,8 +17,6 @@ from shuttle.sorting.kernels.entries import (
     shared_length,
     write_header,
 )
-from shuttle.sorting.kernels.intrinsics import get, leading_zeros, prefetch, put, store8
-from shuttle.sorting.kernels.jit import Bytes, inline, kernel
 from shuttle.sorting.kernels.words import WordSpace, sort_words
 
 _FEW = 4  # comparing this many entries directly beats sorting their words

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     choose,
     copy,
     get,
@@ -14,8 +14,8 @@ from shuttle.sorting.kernels.intrinsics import (
     put,
     shift_right,
 )
-from shuttle.sorting.kernels.jit import Words, inline, kernel, routine
-from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.kernels.jit import Words, inline, kernel, routine
+from shuttle.kernels.scratch import Scratch
 
 LEAST = -(1 << 63)
 GREATEST = (1 << 63) - 1

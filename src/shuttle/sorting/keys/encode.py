@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shuttle.sorting.kernels.jit import Bytes, Offsets
-from shuttle.sorting.kernels.scratch import Scratch
+from shuttle.kernels.jit import Bytes, Offsets
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.keys import (
     filters,
     general_numeric,

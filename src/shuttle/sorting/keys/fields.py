@@ -1,7 +1,7 @@
 """Finds a key in each line, as GNU sort does."""
 
-from shuttle.sorting.kernels.intrinsics import get, matches64, put, trailing_zeros
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.intrinsics import get, matches64, put, trailing_zeros
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.spec import LineKey
 from shuttle.sorting.keys.words import NEWLINE, SPACE, TAB, is_blank, skip_blanks
 

@@ -7,8 +7,8 @@ import string
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, load8, plus, put, shift_right, store8
-from shuttle.sorting.kernels.jit import Bytes, Offsets, kernel
+from shuttle.kernels.intrinsics import get, load8, plus, put, shift_right, store8
+from shuttle.kernels.jit import Bytes, Offsets, kernel
 from shuttle.sorting.keys.words import EACH, HIGH_BITS, LOW_BITS
 
 _A, _Z = b"az"

@@ -19,9 +19,9 @@ from functools import cache
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import copy, get, load8, put, store8
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
-from shuttle.sorting.kernels.scratch import SLACK
+from shuttle.kernels.intrinsics import copy, get, load8, put, store8
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.scratch import SLACK
 from shuttle.sorting.keys.words import (
     EACH,
     LOWER_CASE,

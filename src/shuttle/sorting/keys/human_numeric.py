@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, put
-from shuttle.sorting.kernels.jit import Bytes, Offsets, kernel
+from shuttle.kernels.intrinsics import get, put
+from shuttle.kernels.jit import Bytes, Offsets, kernel
 from shuttle.sorting.keys.numeric import NOUGHT, put_number
 
 _UNITS = np.array([b"KMGTPEZY".find(byte) + 1 for byte in range(256)], np.uint8)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, load8, put
-from shuttle.sorting.kernels.jit import Bytes, Offsets, kernel
+from shuttle.kernels.intrinsics import get, load8, put
+from shuttle.kernels.jit import Bytes, Offsets, kernel
 from shuttle.sorting.keys.words import EACH, LOWER_CASE, skip_blanks
 
 _NAMES = b"jan feb mar apr may jun jul aug sep oct nov dec"

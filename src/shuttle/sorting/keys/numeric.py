@@ -11,8 +11,8 @@ The first byte of a positive number gives the size of its integer part:
 The fraction's digits follow, less trailing zeros. A negative number has every bit inverted.
 """
 
-from shuttle.sorting.kernels.intrinsics import get, leading_zeros, put, store8, swap_bytes
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.intrinsics import get, leading_zeros, put, store8, swap_bytes
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.words import (
     MINUS,
     POINT,

@@ -1,7 +1,7 @@
 """Text keys: the bytes themselves, then a 0. Inside a key, 0 is written 1 1 and 1 is 1 2."""
 
-from shuttle.sorting.kernels.intrinsics import get, load8, plus, put, store8, trailing_zeros
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.intrinsics import get, load8, plus, put, store8, trailing_zeros
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.words import EACH, HIGH_BITS
 
 

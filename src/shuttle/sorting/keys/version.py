@@ -15,8 +15,8 @@ import string
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import get, leading_zeros, put, store8, swap_bytes
-from shuttle.sorting.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.intrinsics import get, leading_zeros, put, store8, swap_bytes
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
 from shuttle.sorting.keys.words import POINT, WORD_DIGITS, ZERO, put_digits, read_digits
 
 # The ten digits need no ranks, so theirs serve as sizes: zero to eight bytes, and then longer.

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from shuttle.sorting.kernels.intrinsics import (
+from shuttle.kernels.intrinsics import (
     get,
     load8,
     plus,
@@ -11,7 +11,7 @@ from shuttle.sorting.kernels.intrinsics import (
     store8,
     trailing_zeros,
 )
-from shuttle.sorting.kernels.jit import Bytes, inline
+from shuttle.kernels.jit import Bytes, inline
 
 # Multiply a byte by this to repeat it through a word.
 EACH = 0x0101010101010101

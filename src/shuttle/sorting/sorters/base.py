@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, Self
 
 from shuttle.errors import InputError
+from shuttle.kernels.jit import Bytes
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
-from shuttle.sorting.kernels.jit import Bytes
 
 
 class Splitter(NamedTuple):

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shuttle.kernels.jit import Bytes, Words
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.kernels.integers import LONGEST_TEXT, count_repeats, print_counted
-from shuttle.sorting.kernels.jit import Bytes, Words
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.kernels.words import WordSpace
 from shuttle.sorting.sorters.base import Block, UnfitError
 from shuttle.sorting.sorters.integers import WINDOW, IntegerSorter

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from shuttle.kernels.jit import Bytes
+from shuttle.kernels.scratch import SLACK, Scratch
 from shuttle.sizes import KIB
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import Format
@@ -19,8 +21,6 @@ from shuttle.sorting.kernels.entries import (
     START,
     Entries,
 )
-from shuttle.sorting.kernels.jit import Bytes
-from shuttle.sorting.kernels.scratch import SLACK, Scratch
 from shuttle.sorting.kernels.sort import pack_entries, sort_entries
 from shuttle.sorting.kernels.words import word_space
 from shuttle.sorting.sorters.base import Block, Run, Sorter, Splitter

@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from shuttle.kernels.jit import Bytes, Words
+from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.formats.base import IntegerText, lines_of
 from shuttle.sorting.kernels import integers as kernels
-from shuttle.sorting.kernels.jit import Bytes, Words
-from shuttle.sorting.kernels.scratch import Scratch
 from shuttle.sorting.kernels.words import WordSpace, sort_words, word_space
 from shuttle.sorting.sorters.base import Block, Run, Sorter, Splitter, UnfitError
 

@@ -72,7 +72,7 @@ class _FirstRunNotice(event.Listener):  # type: ignore[misc]
         if not self.given and compiling.data["dispatcher"].__module__.startswith("shuttle."):
             self.given = True
             logging.getLogger(__name__).warning(
-                "shuttle: compiling kernels for this kind of sort; later runs skip this step"
+                "shuttle: compiling kernels for this kind of job; later runs skip this step"
             )
 
     def on_end(self, compiled: Any) -> None:
