@@ -7,14 +7,16 @@ from shuttle.errors import ShuttleError
 
 if TYPE_CHECKING:
     from shuttle.plugin import install
+    from shuttle.session.background import Job
     from shuttle.sorting.api import sort
     from shuttle.sorting.report import SortReport
 
 __version__ = "0.1.0"
-__all__ = ["ShuttleError", "SortReport", "install", "sort"]
+__all__ = ["Job", "ShuttleError", "SortReport", "install", "sort"]
 
 # Imported on first use, so that each command pays only for the libraries that it needs.
 _HOMES = {
+    "Job": "shuttle.session.background",
     "SortReport": "shuttle.sorting.report",
     "install": "shuttle.plugin",
     "sort": "shuttle.sorting.api",

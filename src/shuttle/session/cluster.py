@@ -111,13 +111,13 @@ def _existing(choice: ClusterChoice) -> Client | str | None:
     return (
         choice.client
         or choice.scheduler
-        or _current_client()
+        or current_client()
         or dask.config.get("scheduler-address", None)
         or None
     )
 
 
-def _current_client() -> Client | None:
+def current_client() -> Client | None:
     if distributed := sys.modules.get("distributed"):
         try:
             client: Client = distributed.Client.current()
