@@ -300,6 +300,7 @@ def test_any_order_of_events_ends_with_true_statistics(seed):
         seed=seed,
         max_errors=1000,
         max_failures=1000,
+        worker_wait=1e9,
     )
     runner, first = world.runner, world.runner.stages["first"]
     reruns, stages = 0, ["second", "third"]

@@ -1,5 +1,7 @@
 """`shuttle clean`: remove what dead jobs left behind."""
 
+import os
+
 import click
 
 from shuttle.cli.cluster_access import named_scheduler, reach_master
@@ -7,19 +9,33 @@ from shuttle.cli.job_options import scheduler_option
 from shuttle.errors import StoreError, UsageError
 from shuttle.settings.section import duration
 
+# Nothing tells whether the writer of an output with no journal is alive, but its last write.
+_OUTPUT_IDLE = 3600.0
+
 
 @click.command("clean")
+@click.argument("folders", metavar="[FOLDER]...", nargs=-1)
+@click.option("-r", "--recursive", is_flag=True, help="Look in the folders under each FOLDER too.")
 @click.option("-T", "--store", metavar="DIR", help="The store to clean, if not the default one.")
 @scheduler_option
 @click.option("--older-than", metavar="TIME", help="Only jobs dead for this long, such as 2h.")
 @click.option("--dry-run", is_flag=True, help="List the dead jobs, and remove nothing.")
 def command(
-    store: str | None, scheduler: str | None, older_than: str | None, dry_run: bool
+    folders: tuple[str, ...],
+    recursive: bool,
+    store: str | None,
+    scheduler: str | None,
+    older_than: str | None,
+    dry_run: bool,
 ) -> None:
     """Remove the journals, shuffles and unfinished outputs of dead jobs.
 
     They can then no longer be resumed. Running jobs are left alone.
+
+    With a FOLDER or URL, remove instead the hidden, unfinished outputs in it, and their S3 uploads,
+    that have seen no write for an hour (or --older-than), whatever began them.
     """
+    from shuttle import storage
     from shuttle.jobs import leftovers
     from shuttle.settings.shuffle import ShuffleSettings
     from shuttle.shuffle.store import store_root
@@ -28,7 +44,15 @@ def command(
         idle = 0.0 if older_than is None else duration(older_than)
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
-    if named_scheduler(scheduler):
+    if folders:
+        if store or scheduler or dry_run:
+            raise UsageError("a FOLDER does not go with -T, --scheduler or --dry-run")
+        found, idle = [], _OUTPUT_IDLE if older_than is None else idle
+        for folder in map(storage.Location.parse, folders):
+            if folder.is_local and not os.path.isdir(folder.path):
+                raise UsageError(f"cannot clean {folder}: no such folder")
+            found += leftovers.clean_outputs(folder, idle, recursive)
+    elif named_scheduler(scheduler):
         with reach_master(scheduler) as master:
             found = master.ask_sync("clean", store, idle, dry_run)
     else:

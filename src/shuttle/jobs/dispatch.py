@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from distributed import Scheduler
@@ -28,8 +28,13 @@ class Dispatcher:
     """Lives on the scheduler's loop. Call `act` after telling the runner anything."""
 
     def __init__(
-        self, job: str, scheduler: Scheduler, runner: Runner, assign: Callable[[Launch], Assignment]
+        self,
+        job: str,
+        scheduler: Scheduler,
+        runner: Runner,
+        assign: Callable[[Launch], tuple[Assignment, Callable[[], Awaitable[None]] | None]],
     ) -> None:
+        """`assign` gives an attempt's work, and what must be done before it may start."""
         self.runner = runner
         self._job = job
         self._scheduler = scheduler
@@ -39,7 +44,9 @@ class Dispatcher:
         self._keys: dict[str, str] = {}  # the Dask key of each attempt
         self._attempts: dict[str, str] = {}  # and the reverse
         self._overdue: dict[str, tuple[float, str]] = {}
+        self._reported: set[str] = set()  # keys whose attempts are over, but not for Dask
         self._polls: dict[str, asyncio.Task[None]] = {}
+        self._delayed: set[asyncio.Task[None]] = set()
         self._changed = asyncio.Event()
 
     @property
@@ -85,14 +92,17 @@ class Dispatcher:
 
     def forget(self, attempt: str, release: bool) -> None:
         """An attempt is over. Dask needs a `release` only if its task may never run."""
-        self._overdue.pop(attempt, None)
+        ended = self._overdue.pop(attempt, None)
         if key := self._keys.pop(attempt, None):
             del self._attempts[key]
             if release:
                 dask_tasks.release(self._scheduler, [key])
+            elif not ended:
+                self._reported.add(key)
 
     def task_ended(self, key: object, erred: bool) -> None:
         """Dask says that a task, perhaps an attempt that has not reported yet, is over."""
+        self._reported.discard(key)  # type: ignore[arg-type]
         if isinstance(key, str) and (attempt := self._attempts.get(key)):
             if erred:
                 self._overdue[attempt] = self.now, dask_tasks.task_error(self._scheduler, key)
@@ -130,10 +140,12 @@ class Dispatcher:
         return False
 
     def close(self) -> None:
-        for poll in self._polls.values():
-            poll.cancel()
+        for task in (*self._polls.values(), *self._delayed):
+            task.cancel()
         for attempt in list(self._keys):
             self.forget(attempt, release=True)
+        # If a worker went just after its report, Dask would wait for ever to run the task there.
+        dask_tasks.release(self._scheduler, self._reported)
         for address in self.runner.nodes:
             self.worker(address).send("forget", self._job)
 
@@ -142,7 +154,29 @@ class Dispatcher:
         key = f"shuttle-{launch.stage}-{launch.task}-{launch.attempt}"
         self._keys[launch.attempt], self._attempts[key] = key, launch.attempt
         logger.debug("Job %s: %s", self._job, launch)
-        dask_tasks.submit(self._scheduler, key, launch.worker, run_attempt, self._assign(launch))
+        assignment, prepare = self._assign(launch)
+
+        def submit() -> None:
+            if key in self._attempts:
+                dask_tasks.submit(self._scheduler, key, launch.worker, run_attempt, assignment)
+
+        if prepare is None:
+            submit()
+        else:
+            task = asyncio.create_task(self._after(prepare, submit))
+            self._delayed.add(task)
+            task.add_done_callback(self._delayed.discard)
+
+    async def _after(
+        self, prepare: Callable[[], Awaitable[None]], submit: Callable[[], None]
+    ) -> None:
+        try:
+            await prepare()
+        except ShuttleError as error:
+            self.runner.give_up(error)
+            self.act()
+        else:
+            submit()
 
     async def _poll(self, address: str) -> None:
         try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
@@ -21,6 +22,7 @@ from shuttle.jobs.dispatch import Dispatcher
 from shuttle.jobs.failures import DrillError
 from shuttle.jobs.journal import Journal
 from shuttle.jobs.messages import Assignment, Brief, Finished, Ready
+from shuttle.jobs.outputs import Draft
 from shuttle.jobs.plan import Stage, StageResult
 from shuttle.jobs.resume import Replay, Undo
 from shuttle.jobs.runner import Launch, Runner
@@ -107,6 +109,7 @@ class Execution:
         kept = error is None and (live or self.collecting)
         if kept and (undo := self.replay.undos.get(stage.name)):
             undo.values.append(finished.value)
+            self.replay.drafts.pop(name, None)
         if error is None:
             runner.succeeded(name, finished.seconds, self.dispatcher.now)
         else:
@@ -143,17 +146,23 @@ class Execution:
             self._runner.lost(self._stream.name, [partition], error)
             self.dispatcher.act()
 
-    def _assign(self, launch: Launch) -> Assignment:
-        return Assignment(
+    def _assign(self, launch: Launch) -> tuple[Assignment, Callable[[], Awaitable[None]] | None]:
+        stage = self._stages[launch.stage]
+        if stage.outputs:
+            draft = Draft(stage.outputs[launch.task], launch.attempt)
+            self.replay.drafts[launch.attempt] = draft
+            self._journal.output_begun(draft)
+        assignment = Assignment(
             job=self._job,
             attempt=launch.attempt,
             stage=launch.stage,
             revision=self._shuffles.revision,
             index=launch.task,
-            item=self._stages[launch.stage].items[launch.task],
+            item=stage.items[launch.task],
             size=self._runner.stages[launch.stage].sizes[launch.task],
             fail_at=launch.fail_at,
         )
+        return assignment, self._journal.flush if stage.outputs else None
 
     async def _restore(self, stage: Stage) -> dict[int, Any]:
         """Open the stage's shuffle, and give the values of the tasks that need not run."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import logging
 import secrets
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 from distributed import Scheduler
@@ -45,8 +46,11 @@ class Job:
         self.id = id
         self.request = request
         self.shuffles = shuffles
+        shuffles.journal = journal
         self.detached = False
         self.ending: Ending | None = None
+        self.settle: Callable[[Ending], Awaitable[bool]] | None = None
+        """Hears how the job ends before anything is deleted. False: another master has it now."""
         self._seed = secrets.randbits(31) if settings.seed is None else settings.seed
         self.runner = Runner(id, settings, self._seed)
         self.execution = Execution(id, scheduler, self.runner, shuffles, journal)
@@ -101,7 +105,7 @@ class Job:
             logger.exception("Job %s raised", self.id)
             error = JobError(f"job {self.id} raised {type(bug).__name__}: {bug}")
         try:
-            state = await self._clean_up(error)
+            state = await self._clean_up(error, result)
         except Exception:
             logger.exception("Job %s could not be cleaned up", self.id)
             state = "failed" if error else "succeeded"
@@ -110,6 +114,8 @@ class Job:
                 chore.cancel()
             self.dispatcher.close()
         logger.info("Job %s %s%s", self.id, state, f": {error}" if error else "")
+        if error:  # the master keeps endings, and these would keep all of the job's state
+            error.__traceback__ = error.__context__ = error.__cause__ = None
         self.ending = Ending(self.status(state, error), self.report(), result)
         self.dispatcher.notify()
         return self.ending
@@ -160,7 +166,7 @@ class Job:
         self._owned = True
         if owner.rebooted:  # its outputs will be begun again
             self.dispatcher.survey()
-            await self._undo()
+            await self._undo(self.execution.replay.cleanups(succeeded=False))
             self.execution.replay.undos.clear()
         self.runner.name = f"{self.id}-e{journal.epoch}"
         return plan
@@ -187,9 +193,11 @@ class Job:
             logger.exception("Job %s: writing the journal raised", self.id)
             self.stop(JobError(f"job {self.id} has something that cannot be journalled: {error}"))
 
-    async def _clean_up(self, error: ShuttleError | None) -> JobState:
-        runner, journal = self.runner, self._journal
+    async def _clean_up(self, error: ShuttleError | None, result: Any) -> JobState:
+        runner, journal, replay = self.runner, self._journal, self.execution.replay
+        state: JobState = "succeeded"
         if error:
+            state = "cancelled" if isinstance(error, CancelledError) else "failed"
             runner.give_up(error)
         runner.stop(self.dispatcher.now)
         self.dispatcher.act()
@@ -204,20 +212,18 @@ class Job:
                 ours = not isinstance(deposed, SupersededError)
         if journal.problem:
             runner.notes[f"the job could not have been resumed: {journal.problem}"] = None
-        clean = ours and (error is None or await self._undo())
+        if ours and self.settle:
+            ours = await self.settle(Ending(self.status(state, error), self.report(), result))
+        clean = ours and await self._undo(replay.cleanups(succeeded=error is None))
         self.shuffles.release(list(self.shuffles.open), delete=ours)
         await self.shuffles.released()
         await (journal.remove() if clean else journal.release())
-        if error is None:
-            return "succeeded"
-        if not ours:
-            return "abandoned"
-        return "cancelled" if isinstance(error, CancelledError) else "failed"
+        return state if ours or error is None else "abandoned"
 
-    async def _undo(self) -> bool:
+    async def _undo(self, undos: list[resume.Undo]) -> bool:
         """Whether all was undone. If not, the journal stays so that `shuttle clean` can try."""
         try:
-            for undo in reversed(self.execution.replay.undos.values()):
+            for undo in undos:
                 if undo.values and not await self.dispatcher.undo(undo.call, undo.values):
                     await asyncio.to_thread(undo_all, undo.call, undo.values)
         except Exception as error:

@@ -1,6 +1,7 @@
 """Removing what dead jobs left: unfinished outputs, shuffles and journals. This blocks."""
 
 import logging
+import os
 import time
 from dataclasses import dataclass
 
@@ -9,7 +10,7 @@ from shuttle.errors import ShuttleError
 from shuttle.jobs.journal import History, Owner, find_journals
 from shuttle.jobs.journal.keyring import Keyring
 from shuttle.jobs.journal.ownership import Claim
-from shuttle.jobs.resume import load_undos
+from shuttle.jobs.resume import Replay
 from shuttle.jobs.shuffles import shuffle_id
 from shuttle.shuffle import store as shuffle_store
 from shuttle.storage import Location
@@ -41,6 +42,15 @@ def clean(store: Location, idle: float, dry_run: bool = False) -> list[Leftover]
         strays = shuffle_store.sweep(store, max(idle, _SHUFFLE_LEASE), kept)
         leftovers += [Leftover(f"shuffle {folder}") for folder in strays]
     return leftovers
+
+
+def clean_outputs(folder: Location, idle: float, recursive: bool) -> list[Leftover]:
+    """Remove the unfinished outputs in `folder`, of whatever job, that are `idle` seconds old."""
+    removed = [Leftover(f"unfinished output {x}") for x in storage.remove_leftovers(folder, idle)]
+    for inner in storage.list_folders(folder) if recursive else ():
+        if not (inner.is_local and os.path.islink(inner.path)):
+            removed += clean_outputs(inner, idle, recursive)
+    return removed
 
 
 def sweep(store: Location, retention: float) -> None:
@@ -77,7 +87,7 @@ def _remove(store: Location, folder: Location, history: History | None) -> None:
     if history:
         for name in history.stages:
             storage.remove_tree(shuffle_store.shuffle_folder(store, shuffle_id(history.job, name)))
-        for undo in reversed(load_undos(history, Keyring()).values()):
+        for undo in Replay.to_undo(history, Keyring()).cleanups(succeeded=False):
             for value in undo.values:
                 undo.call(value)
     storage.remove_tree(folder)

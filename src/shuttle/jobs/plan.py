@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from shuttle.shuffle import Totals
     from shuttle.shuffle.reader import Reader
     from shuttle.shuffle.writer import Writer
+    from shuttle.storage import Location
 
 
 class Attempt(Protocol):
@@ -64,6 +65,9 @@ class Stage:
     """Called with each committed value if the job does not succeed, and with the value of any
     attempt that loses. So what an attempt makes must be its own: name it by `Attempt.id`.
     It may be called twice with one value."""
+    outputs: Sequence[Location] = ()
+    """Task i calls `storage.stage(outputs[i], attempt.id, ...)`, and `undo` aborts the result. The
+    journal hears of it first, so it is removed even if its attempt dies before it can report."""
 
 
 @dataclass(frozen=True)

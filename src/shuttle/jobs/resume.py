@@ -4,11 +4,13 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Self
 
+from shuttle import __version__
 from shuttle.errors import JobError, UsageError
 from shuttle.jobs.identity import Identity
 from shuttle.jobs.journal import History, Owner, find_journals
 from shuttle.jobs.journal.keyring import Keyring
 from shuttle.jobs.journal.ownership import LEASE
+from shuttle.jobs.outputs import Draft
 from shuttle.jobs.plan import Plan, Stage
 from shuttle.shuffle import Commit
 from shuttle.storage import Location
@@ -33,10 +35,26 @@ class Replay:
     tasks: dict[str, int] = field(default_factory=dict)
     winners: dict[str, Winners] = field(default_factory=dict)
     undos: dict[str, Undo] = field(default_factory=dict)
+    drafts: dict[str, Draft] = field(default_factory=dict)
+    """The staged outputs that no value in `undos` is known to cover, by attempt."""
+
+    @classmethod
+    def to_undo(cls, history: History, keyring: Keyring) -> Self:
+        """Only what cleaning up needs. Of another release's journal, no pickle is loaded."""
+        undos = {
+            name: Undo(keyring.loads(each.undo), [keyring.loads(v) for v, _ in each.done.values()])
+            for name, each in history.stages.items()
+            if each.undo and each.done and history.release == __version__
+        }
+        drafts = {
+            token: Draft(keyring.restore(url, holder) if holder else Location.parse(url), token)
+            for url, holder, token in history.outputs
+        }
+        return cls(undos=undos, drafts=drafts)
 
     @classmethod
     def load(cls, history: History, keyring: Keyring, rebooted: bool) -> Self:
-        undos = load_undos(history, keyring)
+        undone = cls.to_undo(history, keyring)
         if rebooted:
             history.distrust_outputs()
         winners = {
@@ -46,7 +64,13 @@ class Replay:
             }
             for name, stage in history.stages.items()
         }
-        return cls({name: stage.tasks for name, stage in history.stages.items()}, winners, undos)
+        tasks = {name: stage.tasks for name, stage in history.stages.items()}
+        return cls(tasks, winners, undone.undos, undone.drafts)
+
+    def cleanups(self, succeeded: bool) -> list[Undo]:
+        """What to call when the job ends, in order."""
+        undos = [] if succeeded else list(reversed(self.undos.values()))
+        return [*undos, Undo(Draft.discard, list(self.drafts.values()))]
 
     def take(self, stage: Stage) -> Winners:
         """The value and the commit of each task of `stage` that need not run."""
@@ -64,14 +88,6 @@ class Replay:
         return names
 
 
-def load_undos(history: History, keyring: Keyring) -> dict[str, Undo]:
-    return {
-        name: Undo(keyring.loads(stage.undo), [keyring.loads(v) for v, _ in stage.done.values()])
-        for name, stage in history.stages.items()
-        if stage.undo and stage.done
-    }
-
-
 def load(
     folder: Location, keyring: Keyring, fresh: Plan | None, rebooted: bool
 ) -> tuple[Plan, Replay]:
@@ -79,6 +95,8 @@ def load(
     history = History.read(folder)
     if history is None:
         raise JobError(f"the journal {folder} is gone or damaged; run the job afresh")
+    if refusal := _other_release(history):
+        raise UsageError(f"cannot resume job {history.job}: {refusal}")
     keyring.dumps(fresh)
     return keyring.loads(history.plan), Replay.load(history, keyring, rebooted)
 
@@ -101,9 +119,21 @@ def find_unfinished(store: Location, identity: Identity) -> str | None:
     return None
 
 
+def _other_release(history: History) -> str | None:
+    """Its plan's classes, and what its blocks mean, may differ from this release's."""
+    if history.release == __version__:
+        return None
+    return (
+        f"shuttle {history.release} began it, and this is {__version__}. Finish it with that "
+        "release, or run `shuttle clean` and start afresh without --resume"
+    )
+
+
 def _refusal(history: History, owner: Owner, identity: Identity) -> str | None:
     if owner.alive:
         return f"it is still running on {owner.host}, or was less than {LEASE:g} s ago"
+    if refusal := _other_release(history):
+        return refusal
     afresh = "Run without --resume to start afresh"
     if changes := identity.changes_since(history.identity):
         more = len(changes) - _CHANGES_SHOWN

@@ -338,16 +338,18 @@ class Runner:
                 self._instructions.append(Kill(attempt.id, node.address))
 
     def _require_a_worker(self, now: float) -> None:
-        if any(not node.drilled for node in self.nodes.values()):
+        left = [node for node in self.nodes.values() if not node.drilled]
+        if any(not node.silent for node in left):
             self._alone_since = None
-        elif self.nodes:
+        elif self.nodes and not left:
             probability = self.settings.node_fail_probability
             cause = f"the drill took them all (--node-fail-probability {probability:g})"
             self.give_up(JobError(f"no worker is left: {cause}"))
         elif self._alone_since is None:
             self._alone_since = now
         elif now - self._alone_since >= self.settings.worker_wait:
-            cause = f"none joined in {self.settings.worker_wait:g} s (shuttle.jobs.worker-wait)"
+            came = "answered or joined" if left else "joined"
+            cause = f"none {came} in {self.settings.worker_wait:g} s (shuttle.jobs.worker-wait)"
             self.give_up(JobError(f"no worker is left, and {cause}"))
 
 

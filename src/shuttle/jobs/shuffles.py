@@ -13,6 +13,7 @@ from shuttle.jobs.plan import Stage
 from shuttle.shuffle import Shuffle
 
 if TYPE_CHECKING:
+    from shuttle.jobs.journal import Journal
     from shuttle.shuffle.master import ShuffleMaster
 
 logger = logging.getLogger(__name__)
@@ -32,6 +33,9 @@ class JobShuffles:
         self.open: dict[str, Shuffle] = {}
         self.revision = time.time_ns()  # unlike any of an earlier run of this job
         """Counts openings and releases, so that workers know when to ask again."""
+        self.journal: Journal | None = None
+        """Once it is set, its epoch fences the shuffles of earlier masters."""
+        self._openings = 0
         self._job = job
         self._store = store
         self._closing: set[asyncio.Task[None]] = set()
@@ -45,12 +49,14 @@ class JobShuffles:
         return self.begin(stage.name, maps, maps if aligned else stage.partitions, aligned)
 
     def begin(self, name: str, maps: int, partitions: int, aligned: bool) -> Shuffle:
+        self._openings += 1
         self.open[name] = self.master.open(
             shuffle_id(self._job, name),
             maps=maps,
             partitions=partitions,
             aligned=aligned,
             store=self._store,
+            epoch=(self.journal.epoch << 32) + self._openings if self.journal else None,
         )
         self.revision += 1
         return self.open[name]

@@ -62,7 +62,7 @@ class ShuffleSettings(Section):
         False, flag, "Hold blocks in the buffers, and spill the rest. For one-process clusters."
     )
     block_size: int = setting(
-        256 * KIB, size, "What writers cut data to. Blocks under a quarter of it get grouped."
+        512 * KIB, size, "The most that writers cut data to. Blocks under an eighth get grouped."
     )
     request_size: int = setting(16 * MIB, size, "Bytes that a writer gathers before it pushes.")
     bytes_in_flight: int = setting(32 * MIB, size, "Unacknowledged bytes of one writer.")

@@ -12,6 +12,7 @@ from shuttle.shuffle.blocks import Batch
 from shuttle.shuffle.link import Link
 from shuttle.shuffle.messages import Destination, Holding, Route
 from shuttle.sizes import format_size
+from shuttle.storage import AccessError
 
 # A worker that keeps its own blocks has some of every partition, so each reader needs its index.
 _MOST_WORKERS_UNGROUPED = 32
@@ -38,7 +39,7 @@ class Courier:
         if shuffle.aligned:
             turn = int(batch.entries["partition"][0]) % len(route.assigned)
             return [(batch, own or route.assigned[turn])]
-        large = batch.nbytes * 4 >= len(batch.entries) * shuffle.settings.block_size
+        large = batch.nbytes * 8 >= len(batch.entries) * shuffle.settings.block_size
         few = len(route.assigned) + len(route.spares) <= _MOST_WORKERS_UNGROUPED
         if own and large and few and route.copies == 1:
             return [(batch, own)]
@@ -116,6 +117,8 @@ class Courier:
                 f"only {len(delivery.holdings)} of {self._route.copies} copies of {what} could be "
                 f"stored ({why}); lower shuttle.shuffle.replicas to go on with fewer"
             )
+        if errors and all(isinstance(error, AccessError) for error in errors.values()):
+            return AccessError(message)
         for kind in (StoreFullError, StoreError):
             if any(isinstance(error, kind) for error in errors.values()):
                 return kind(message)

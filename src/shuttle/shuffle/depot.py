@@ -77,7 +77,8 @@ class Depot:
         except Exception as error:  # an fsspec store can fail in ways of its own
             if not (self.problem or self._sealed):
                 logger.warning("Taking no blocks of shuffle %s for now: %s", self.shuffle.id, error)
-            self.problem = Problem(str(error), isinstance(error, StoreFullError))
+            kinds = (k for k in (StoreFullError, storage.AccessError) if isinstance(error, k))
+            self.problem = Problem(str(error), next(kinds, StoreError))
             self.site = self.site or ""
 
     def _enter_store(self) -> None:

@@ -166,7 +166,7 @@ class Problem(NamedTuple):
     """Why a store failed its probe."""
 
     message: str
-    full: bool = False
+    kind: type[StoreError] = StoreError
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shuttle.errors import ClusterError, StoreError, StoreFullError
+from shuttle.errors import ClusterError, UsageError
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.shuffle.messages import Contacts, Destination, Report, Route, Shuffle
 
@@ -158,10 +158,10 @@ class Roster:
 
 
 def _no_workers(shuffle: Shuffle, group: Group, present: list[Member]) -> Exception:
-    for member in present:
-        if problem := member.report.problems.get(shuffle.token):
-            kind = StoreFullError if problem.full else StoreError
-            return kind(f"no worker can use the store of shuffle {shuffle.id}: {problem.message}")
+    if problems := [p for member in present if (p := member.report.problems.get(shuffle.token))]:
+        # A refusal ends the job at once, so any worker that may yet recover speaks first.
+        message, kind = min(problems, key=lambda problem: issubclass(problem.kind, UsageError))
+        return kind(f"no worker can use the store of shuffle {shuffle.id}: {message}")
     labels = f" in datacenter {group[0]!r}, cluster {group[1]!r}" if any(group) else ""
     return ClusterError(
         f"no worker{labels} can take the blocks of shuffle {shuffle.id}; "

@@ -67,7 +67,11 @@ class History:
     resumable: bool
     settings: dict[str, Any]
     plan: bytes
+    release: str
+    """Of the shuttle that wrote it. No other can be trusted with its pickles."""
     stages: dict[str, StageHistory] = field(default_factory=dict)
+    outputs: list[tuple[str, str | None, str]] = field(default_factory=list)
+    """The URL, the URL that has its credentials, and the token of each staged output."""
 
     @classmethod
     def read(cls, folder: Location) -> Self | None:
@@ -83,8 +87,8 @@ class History:
             for record in records.decode(data, file.location):
                 if record["type"] == "job":
                     identity = Identity(record["command"], record["target"], record["facts"])
-                    rest = (record[name] for name in ("created", "resumable", "settings", "plan"))
-                    history = cls(record["id"], identity, *rest)
+                    rest = ("created", "resumable", "settings", "plan", "shuttle")
+                    history = cls(record["id"], identity, *(record[name] for name in rest))
                 elif history:
                     history._add(record)
         return history
@@ -101,6 +105,8 @@ class History:
             self.stages.setdefault(record["name"], stage)
             for name in self.stages.keys() & record["voids"]:
                 self.stages[name].done.clear()
+        elif record["type"] == "output":
+            self.outputs.append((record["url"], record["holder"], record["token"]))
         elif record["type"] == "done" and record["stage"] in self.stages:
             # A task is recorded twice only if what it wrote was lost, so the last one counts.
             self.stages[record["stage"]].done[record["task"]] = record["value"], record["commit"]

@@ -37,10 +37,13 @@ class Claim:
     name: str
 
     @classmethod
-    def take(cls, folder: Location, new: bool) -> Self:
-        """Depose whoever has the journal. Of two claims to one epoch, the later name holds."""
-        earlier = [] if new else _claims(folder)
-        epoch = 1 + max((int(each.location.name.partition("-")[0]) for each in earlier), default=0)
+    def take(cls, folder: Location, new: bool, epoch: int | None = None) -> Self:
+        """Depose whoever has the journal, unless `epoch` is given and theirs is later.
+
+        Of two claims to one epoch, the later name holds.
+        """
+        if epoch is None:
+            epoch = 1 + max(map(_epoch, [] if new else _claims(folder)), default=0)
         claim = cls(folder, epoch, f"{epoch:06}-{secrets.token_hex(4)}")
         claim._write(released=False)
         return claim
@@ -73,6 +76,7 @@ class Owner:
     seen: float = 0.0
     rebooted: bool = False
     """It ran on this host, which has restarted since."""
+    epoch: int = 0
 
     @classmethod
     def of(cls, folder: Location) -> Self:
@@ -86,9 +90,9 @@ class Owner:
         try:
             claim = next(records.decode(storage.read_file(last.location), last.location), None)
         except InputError:  # being renewed or removed at this moment
-            return cls(True, seen=last.mtime)
+            return cls(True, seen=last.mtime, epoch=_epoch(last))
         if claim is None:  # torn by a power cut
-            return cls(leased, seen=last.mtime, rebooted=True)
+            return cls(leased, seen=last.mtime, rebooted=True, epoch=_epoch(last))
         rebooted = claim["host"] == here["host"] and claim["boot"] != here["boot"]
         if claim["released"]:
             alive = False
@@ -96,11 +100,15 @@ class Owner:
             alive = _is_running(claim["pid"], claim["since"])
         else:
             alive = leased
-        return cls(alive, claim["host"], last.mtime, rebooted)
+        return cls(alive, claim["host"], last.mtime, rebooted, _epoch(last))
 
 
 def _claims(folder: Location) -> list[FileInfo]:
     return sorted(storage.list_files(folder / "claims"), key=lambda each: each.location.name)
+
+
+def _epoch(claim: FileInfo) -> int:
+    return int(claim.location.name.partition("-")[0])
 
 
 def _machine() -> dict[str, str]:

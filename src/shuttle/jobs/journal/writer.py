@@ -15,6 +15,7 @@ from shuttle.jobs.identity import Identity
 from shuttle.jobs.journal import records
 from shuttle.jobs.journal.keyring import Keyring
 from shuttle.jobs.journal.ownership import RENEWAL, Claim, DeposedError
+from shuttle.jobs.outputs import Draft
 from shuttle.jobs.plan import Plan
 from shuttle.shuffle import Commit
 from shuttle.storage import Location
@@ -31,11 +32,12 @@ class Journal:
     """Records gather in memory, and each batch becomes one file.
 
     A store that fails does not fail the job. The records wait for the next batch, and `problem`
-    says why. Only a `DeposedError` is raised.
+    says why. Only a `DeposedError` is raised. `epoch` is for a master that was elected with one.
     """
 
-    def __init__(self, folder: Location) -> None:
+    def __init__(self, folder: Location, epoch: int | None = None) -> None:
         self.folder = folder
+        self._elected = epoch
         self.keyring = Keyring()
         self.problem: ShuttleError | None = None
         self._claim: Claim | None = None
@@ -46,11 +48,11 @@ class Journal:
 
     @property
     def epoch(self) -> int:
-        return self._claim.epoch if self._claim else 1
+        return self._claim.epoch if self._claim else self._elected or 1
 
     async def take_over(self) -> None:
         """Become the writer of a journal that exists."""
-        self._claim = await asyncio.to_thread(Claim.take, self.folder, new=False)
+        self._claim = await asyncio.to_thread(Claim.take, self.folder, False, self._elected)
 
     def job_began(
         self, job: str, identity: Identity, settings: Mapping[str, Any], plan: Plan, resumable: bool
@@ -76,6 +78,13 @@ class Journal:
         """`voids` names the stages whose records so far no longer count."""
         fields = {"type": "stage", "name": name, "tasks": tasks, "voids": list(voids)}
         self._waiting.append(lambda: fields | {"undo": undo and self.keyring.dumps(undo)})
+
+    def output_begun(self, draft: Draft) -> None:
+        def record() -> records.Record:
+            url, holder = self.keyring.hide(draft.output) or (str(draft.output), None)
+            return {"type": "output", "url": url, "holder": holder, "token": draft.token}
+
+        self._waiting.append(record)
 
     def task_won(self, stage: str, task: int, value: object, commit: Commit | None) -> None:
         self._waiting.append(
@@ -139,7 +148,7 @@ class Journal:
             if self.folder.is_local and not storage.file_info(self.folder.parent):
                 raise StoreError(f"the scheduler has no folder {self.folder.parent}")
             storage.make_private_folder(self.folder)
-            self._claim = Claim.take(self.folder, new=True)
+            self._claim = Claim.take(self.folder, new=True, epoch=self._elected)
         count = len(self._waiting)
         file = self.folder / f"{self._claim.name}-{self._files:08}"
         if count:
