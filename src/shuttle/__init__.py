@@ -10,14 +10,18 @@ if TYPE_CHECKING:
     from shuttle.session.background import Job
     from shuttle.sorting.api import sort
     from shuttle.sorting.report import SortReport
+    from shuttle.transfer.api import copy
+    from shuttle.transfer.report import CopyReport
 
 __version__ = "0.1.0"
-__all__ = ["Job", "ShuttleError", "SortReport", "install", "sort"]
+__all__ = ["CopyReport", "Job", "ShuttleError", "SortReport", "copy", "install", "sort"]
 
 # Imported on first use, so that each command pays only for the libraries that it needs.
 _HOMES = {
+    "CopyReport": "shuttle.transfer.report",
     "Job": "shuttle.session.background",
     "SortReport": "shuttle.sorting.report",
+    "copy": "shuttle.transfer.api",
     "install": "shuttle.plugin",
     "sort": "shuttle.sorting.api",
 }

@@ -18,7 +18,7 @@ from shuttle.cli.signals import Interrupts, end_by_signal
 from shuttle.errors import DisorderError, ShuttleError
 
 # Each is `command` in the module of that name, imported only when it runs.
-COMMANDS = ("sort", "jobs", "status", "clean")
+COMMANDS = ("sort", "cp", "jobs", "status", "clean")
 
 # GNU sort's exit statuses.
 DISORDER = 1

@@ -5,17 +5,25 @@ from collections.abc import Mapping
 from typing import Any, Self, TypeVar, cast
 
 from shuttle.errors import UsageError
+from shuttle.settings.failover import FailoverSettings
 from shuttle.settings.jobs import JobSettings
 from shuttle.settings.rpc import RpcSettings
 from shuttle.settings.section import Section, unknown_name
 from shuttle.settings.shuffle import ShuffleSettings, WorkerSettings
 from shuttle.settings.sort import SortSettings
 from shuttle.settings.storage import StorageSettings
+from shuttle.settings.transfer import TransferSettings
 
 S = TypeVar("S", bound=Section)
 
 CLUSTER_SECTIONS: tuple[type[Section], ...] = (JobSettings, SortSettings, ShuffleSettings)
-PROCESS_SECTIONS: tuple[type[Section], ...] = (WorkerSettings, StorageSettings, RpcSettings)
+PROCESS_SECTIONS: tuple[type[Section], ...] = (
+    WorkerSettings,
+    StorageSettings,
+    TransferSettings,
+    FailoverSettings,
+    RpcSettings,
+)
 SECTIONS = CLUSTER_SECTIONS + PROCESS_SECTIONS
 
 

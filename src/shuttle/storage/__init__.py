@@ -3,6 +3,7 @@
 Everything here is synchronous, safe in threads and picklable.
 """
 
+from shuttle.storage.checksum import Checksum, Digests
 from shuttle.storage.errors import AccessError, NotFoundError
 from shuttle.storage.files import (
     check_writable,
@@ -19,20 +20,25 @@ from shuttle.storage.files import (
     read_into,
     remove_file,
     remove_leftovers,
+    remove_owned,
     remove_tree,
     stage,
     write_file,
 )
+from shuttle.storage.folders import SUCCESS, check_folder_writable, stage_folder
 from shuttle.storage.location import Location
 from shuttle.storage.mounts import is_in_memory, is_stream
 from shuttle.storage.search import find_sources
 from shuttle.storage.source import Source
 from shuttle.storage.staged import Receipt, Staged
-from shuttle.storage.store import Buffer, FileInfo, Limits
+from shuttle.storage.store import Buffer, FileInfo, Limits, is_scratch
 
 __all__ = [
+    "SUCCESS",
     "AccessError",
     "Buffer",
+    "Checksum",
+    "Digests",
     "FileInfo",
     "Limits",
     "Location",
@@ -40,12 +46,14 @@ __all__ = [
     "Receipt",
     "Source",
     "Staged",
+    "check_folder_writable",
     "check_writable",
     "copy_file",
     "file_info",
     "find_sources",
     "free_space",
     "is_in_memory",
+    "is_scratch",
     "is_stream",
     "limits",
     "list_files",
@@ -57,7 +65,9 @@ __all__ = [
     "read_into",
     "remove_file",
     "remove_leftovers",
+    "remove_owned",
     "remove_tree",
     "stage",
+    "stage_folder",
     "write_file",
 ]

@@ -9,7 +9,7 @@ from shuttle.sizes import MIB
 from shuttle.storage.errors import writing
 from shuttle.storage.store import Buffer, as_bytes
 
-_MOST_IN_MEMORY = 64 * MIB
+MOST_IN_MEMORY = 64 * MIB
 _STEP = 4 * MIB
 
 
@@ -23,7 +23,7 @@ class Body:
         self._overflow = None
         for view in map(as_bytes, buffers):
             self.size += len(view)
-            if lasting or self.size <= _MOST_IN_MEMORY:
+            if lasting or self.size <= MOST_IN_MEMORY:
                 self._held.append(view if lasting else memoryview(bytes(view)))
                 continue
             with writing(tempfile.gettempdir()):

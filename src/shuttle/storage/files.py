@@ -9,7 +9,7 @@ from shuttle.storage.location import Location
 from shuttle.storage.search import natural_key
 from shuttle.storage.source import Source
 from shuttle.storage.staged import Staged
-from shuttle.storage.store import Buffer, FileInfo, Limits, as_bytes, is_scratch
+from shuttle.storage.store import Buffer, FileInfo, Limits, as_bytes, is_scratch, scratch_prefix
 
 
 def stage(
@@ -31,10 +31,14 @@ def stage(
 
 
 def put_file(
-    location: Location, buffers: Iterable[Buffer], *, block_size: int | None = None
+    location: Location,
+    buffers: Iterable[Buffer],
+    *,
+    block_size: int | None = None,
+    token: str | None = None,
 ) -> None:
     """Publish a small output in one step, making any folders above it. On S3, one request."""
-    location.store.write(location, buffers, False, block_size)
+    location.store.write(location, buffers, False, block_size, token)
 
 
 def copy_file(source: Source, location: Location, *, block_size: int | None = None) -> None:
@@ -105,6 +109,12 @@ def remove_leftovers(folder: Location, idle: float) -> list[Location]:
             store.discard(entry.location)
             removed.append(entry.location)
     return removed
+
+
+def remove_owned(owner: str, folder: Location) -> None:
+    """Remove the unfinished outputs directly in `folder` whose tokens began with `OWNER:`."""
+    for scratch in folder.store.starting_with(folder, scratch_prefix(owner)):
+        folder.store.discard(scratch)
 
 
 def make_folder(location: Location) -> None:

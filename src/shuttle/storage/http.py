@@ -14,7 +14,7 @@ import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TypeVar
 from urllib.parse import unquote, urlsplit
@@ -36,12 +36,17 @@ class TransientError(StoreError):
     """The same request may well succeed in a moment."""
 
 
+class UnansweredError(TransientError):
+    """A request was sent, and may have been carried out."""
+
+
 @dataclass(frozen=True)
 class Reply:
     status: int
     headers: http.client.HTTPMessage
     data: bytes
     filled: bool  # the bytes went into the caller's buffer, and not into `data`
+    unanswered: int = 0  # times that the request was sent before, and no reply came
 
 
 def split_url(url: str, setting: str) -> tuple[str, str]:
@@ -84,6 +89,7 @@ class Http:
             headers = {**headers, "Content-Length": str(body.size)}
         # An iterator can be sent only once, so not on a connection that may have gone stale.
         idle = deque() if isinstance(body, Iterator) else self._idle[origin]
+        unanswered = 0
         while True:
             try:
                 connection, reused = idle.pop(), True
@@ -99,13 +105,14 @@ class Http:
                 if not isinstance(error, OSError | http.client.HTTPException):
                     raise
                 if reused and isinstance(error, ConnectionError | ssl.SSLEOFError):
+                    unanswered += 1
                     continue  # servers close connections that lie idle
-                raise TransientError(f"lost the connection to {origin}: {_why(error)}") from None
+                raise UnansweredError(f"lost the connection to {origin}: {_why(error)}") from None
             if connection.sock and reply.status < 400 and idle is self._idle[origin]:
                 idle.append(connection)
             else:
                 connection.close()
-            return reply
+            return replace(reply, unanswered=unanswered) if unanswered else reply
 
     def _connect(self, origin: str) -> http.client.HTTPConnection:
         for tries in itertools.count(1):

@@ -71,6 +71,11 @@ class Location:
         return self.scheme == "file"
 
     @property
+    def has_folders(self) -> bool:
+        """Whether folders exist in this store by themselves, and not only as parts of names."""
+        return self.scheme != "s3"
+
+    @property
     def name(self) -> str:
         return self.path.rpartition("/")[2]
 

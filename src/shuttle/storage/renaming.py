@@ -24,10 +24,6 @@ class RenamingStore(Store):
     ) -> None:
         """Write `file` in place, in a folder that exists."""
 
-    @abstractmethod
-    def rename(self, old: Location, new: Location) -> None:
-        """Move a file, over any that is there."""
-
     def concat(self, first: Location, others: Sequence[Location]) -> None:
         """Move the leading `others` to the end of `first`: as many as one request can, or none."""
 
@@ -51,11 +47,16 @@ class RenamingStore(Store):
         return found
 
     def write(
-        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+        self,
+        file: Location,
+        buffers: Iterable[Buffer],
+        private: bool,
+        block_size: int | None,
+        token: str | None = None,
     ) -> None:
         self.refuse_folder(file)
         self.make_folder(file.parent, False)
-        with self._draft(file.parent, file) as draft:
+        with self._draft(file.parent, file, token) as draft:
             self.create_checked(draft, buffers, private, block_size)
             self.rename(draft, file)
 
@@ -84,9 +85,11 @@ class RenamingStore(Store):
             self.remove(draft)
 
     @contextmanager
-    def _draft(self, folder: Location, target: Location) -> Iterator[Location]:
+    def _draft(
+        self, folder: Location, target: Location, token: str | None = None
+    ) -> Iterator[Location]:
         """A hidden name in `folder`. A failure removes it, and speaks of `target` instead."""
-        draft = scratch_beside(folder / target.name)
+        draft = scratch_beside(folder / target.name, token)
         try:
             yield draft
         except BaseException as error:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from shuttle.errors import UsageError
 from shuttle.sizes import MIB, format_size
+from shuttle.storage.checksum import Checksum
 from shuttle.storage.errors import AccessError, changed
 from shuttle.storage.location import Location
 
@@ -38,15 +39,26 @@ def as_bytes(buffer: Buffer) -> memoryview:
 
 def in_parallel(request: Callable[[T], R], items: Iterable[T], threads: int = 16) -> list[R]:
     """`request` for each item, with their waits for a remote store overlapping."""
+    items = list(items)
+    if len(items) < 2:
+        return list(map(request, items))
     with ThreadPoolExecutor(threads) as pool:
         return list(pool.map(request, items))
 
 
 def scratch_beside(target: Location, token: str | None = None) -> Location:
-    """The hidden name where `target` is put together: the same for a token, else a new one."""
-    seed = os.urandom(16) if token is None else os.fsencode(f"{token}/{target.name}")
+    """The hidden name where `target` is put together: the same for a token, else a new one.
+
+    The names of all tokens that start with `OWNER:` start with `scratch_prefix(OWNER)`.
+    """
+    token = os.urandom(16).hex() if token is None else token
     # A digest, as the target's own name may be as long as a name can be.
-    return target.parent / f".shuttle-{hashlib.blake2b(seed, digest_size=12).hexdigest()}"
+    own = hashlib.blake2b(os.fsencode(f"{token}/{target.name}"), digest_size=6).hexdigest()
+    return target.parent / f"{scratch_prefix(token.partition(':')[0])}{own}"
+
+
+def scratch_prefix(owner: str) -> str:
+    return f".shuttle-{hashlib.blake2b(owner.encode(), digest_size=6).hexdigest()}"
 
 
 def is_scratch(name: str) -> bool:
@@ -70,6 +82,7 @@ class Limits:
     max_part: int = _UNLIMITED
     max_parts: int = _UNLIMITED
     usual_part: int = 16 * MIB
+    held: int = 0  # bytes of a streamed part that the writer keeps in memory, to send them again
 
     def part_size(self, total: int, given: int | None = None, preferred: int = 0) -> int:
         """The size of parts for `total` bytes: `given` if it can work, else near `preferred`."""
@@ -94,6 +107,7 @@ class Store(ABC):
     """A connection to one disk, bucket or file system. It caches no listing."""
 
     limits = Limits()
+    renames_folders = False
 
     def __init__(self, root: Location) -> None:
         self.root = root
@@ -120,9 +134,22 @@ class Store(ABC):
 
     @abstractmethod
     def write(
-        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+        self,
+        file: Location,
+        buffers: Iterable[Buffer],
+        private: bool,
+        block_size: int | None,
+        token: str | None = None,
     ) -> None:
-        """Make or replace `file` atomically, and any folders above it."""
+        """Make or replace `file` atomically, and any folders above it. `token` names a draft."""
+
+    def can_copy(self, source: Source) -> bool:
+        """Whether the server can copy `source` itself."""
+        return False
+
+    def checksum(self, source: Source) -> Checksum | None:
+        """What a read of `source` in ranges can be checked against, if the store has that."""
+        return None
 
     def copy(self, source: Source, file: Location, block_size: int | None) -> None:
         """Like `write`, with the bytes of `source`."""
@@ -150,6 +177,14 @@ class Store(ABC):
     @abstractmethod
     def make_folder(self, folder: Location, private: bool) -> None:
         """Make a folder and those above it, if they are missing."""
+
+    def rename(self, old: Location, new: Location) -> None:
+        """Move a file, over any that is there; or if `renames_folders`, a folder."""
+        raise AccessError(f"cannot write {new}: its store cannot rename")
+
+    def starting_with(self, folder: Location, start: str) -> list[Location]:
+        """The files and folders directly in `folder` whose names begin with `start`."""
+        return [c.location for c in self.children(folder) if c.location.name.startswith(start)]
 
     def discard(self, scratch: Location) -> None:
         """Remove an unfinished output, given its hidden name."""

@@ -32,6 +32,7 @@ _STEP = 8 * MIB  # the client copies what it is given
 
 class NativeStore(RenamingStore):
     limits = common.LIMITS
+    renames_folders = True
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)

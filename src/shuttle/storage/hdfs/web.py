@@ -23,6 +23,7 @@ _BYTES = {"Content-Type": "application/octet-stream"}
 
 class WebStore(RenamingStore):
     limits = common.LIMITS
+    renames_folders = True
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)

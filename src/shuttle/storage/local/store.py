@@ -17,6 +17,8 @@ from shuttle.storage.store import Buffer, FileInfo, Store, scratch_beside
 
 
 class LocalStore(Store):
+    renames_folders = True
+
     def info(self, location: Location) -> FileInfo | None:
         with reading(location), suppress(FileNotFoundError, NotADirectoryError):
             return _describe(location, os.stat(location.path))
@@ -42,6 +44,11 @@ class LocalStore(Store):
                 raise InputError(f"cannot read {folder}: it is a link to a folder that holds it")
         return super().walk(folder)
 
+    def starting_with(self, folder: Location, start: str) -> list[Location]:
+        with writing(folder), suppress(FileNotFoundError, NotADirectoryError):
+            return [folder / name for name in os.listdir(folder.path) if name.startswith(start)]
+        return []
+
     def read_into(self, file: Location, offset: int, view: memoryview, version: str | None) -> None:
         # Opening anew is what makes a network file system look at the server's attributes.
         with reading(file), files.opened(file.path, os.O_RDONLY) as descriptor:
@@ -53,13 +60,18 @@ class LocalStore(Store):
             raise too_short(file, offset + len(view))
 
     def write(
-        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+        self,
+        file: Location,
+        buffers: Iterable[Buffer],
+        private: bool,
+        block_size: int | None,
+        token: str | None = None,
     ) -> None:
         with writing(file):
             target = file if private else files.replaceable(file)
             if not os.path.isdir(target.parent.path):
                 os.makedirs(target.parent.path, 0o700 if private else 0o777, exist_ok=True)
-            draft = scratch_beside(target).path
+            draft = scratch_beside(target, token).path
             inherits = not private and os.path.exists(target.path)
             mode = 0o600 if private or inherits else 0o666
             try:
@@ -86,6 +98,10 @@ class LocalStore(Store):
     def check_writable(self, target: Location, block_size: int | None) -> None:
         if not is_stream(target):
             super().check_writable(target, block_size)
+
+    def rename(self, old: Location, new: Location) -> None:
+        with writing(new):
+            os.replace(old.path, new.path)
 
     def remove(self, file: Location) -> None:
         with writing(file), suppress(FileNotFoundError):

@@ -21,6 +21,7 @@ _OPTIONS = {
 _CACHE_OPTIONS = {
     *("default_block_size", "default_cache_type", "default_fill_cache"),
     *("listings_expiry_time", "skip_instance_cache", "use_listings_cache"),
+    *("cache_regions", "fixed_upload_size", "max_concurrency"),
 }
 _OBJECT_HEADERS = {
     "ACL": "x-amz-acl",

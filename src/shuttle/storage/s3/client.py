@@ -4,13 +4,14 @@ import re
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from urllib.parse import quote
 from xml.etree import ElementTree
 
 from shuttle.errors import ShuttleError, StoreError, StoreFullError, UsageError
 from shuttle.storage.body import Body
 from shuttle.storage.errors import AccessError, not_found
-from shuttle.storage.http import BUSY, Http, Reply, TransientError, split_url
+from shuttle.storage.http import BUSY, Http, Reply, TransientError, UnansweredError, split_url
 from shuttle.storage.location import Location
 from shuttle.storage.s3.access import find_access
 from shuttle.storage.s3.signing import sign
@@ -73,17 +74,25 @@ class Client:
         if self.access.requester_pays:
             fixed["x-amz-request-payer"] = "requester"
 
+        unanswered = 0
+
         def attempt() -> Reply:
+            nonlocal unanswered
             region, origin, prefix = self._place
             target, sent = prefix + path, {**fixed, "host": origin.partition("://")[2]}
             if keys := self.access.keys():
                 moment = time.strftime("%Y%m%dT%H%M%SZ", time.gmtime())
                 sent = sign(keys, region, moment, method, target, sent)
-            reply = self._http.send(method, origin, target, sent, body, into)
+            try:
+                reply = self._http.send(method, origin, target, sent, body, into)
+            except UnansweredError:
+                unanswered += 1
+                raise
+            unanswered += reply.unanswered
             # A copy or a join says 200 as it starts, and reports a failure in its body.
             if reply.status >= 300 or (method != "GET" and b"<Error>" in reply.data):
                 raise self._error(reply, method, location, region)
-            return reply
+            return replace(reply, unanswered=unanswered) if unanswered else reply
 
         return self._http.retrying(attempt)
 
@@ -96,7 +105,9 @@ class Client:
         body: Body | None = None,
     ) -> ElementTree.Element:
         """The XML that answers a request."""
-        reply = self.request(method, location, query, headers, body)
+        return self.parse(self.request(method, location, query, headers, body), location)
+
+    def parse(self, reply: Reply, location: Location) -> ElementTree.Element:
         with suppress(ElementTree.ParseError):
             document = ElementTree.fromstring(reply.data.lstrip())
             if document.tag.endswith(("Result", "Response")):

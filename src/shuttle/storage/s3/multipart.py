@@ -1,11 +1,14 @@
 """Multipart uploads, and how parts of any size are fitted to their limits."""
 
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime
 from typing import NamedTuple, Self
 from xml.etree import ElementTree
 
+from shuttle.errors import StoreError
 from shuttle.storage.body import Body
 from shuttle.storage.errors import NotFoundError
 from shuttle.storage.location import Location
@@ -50,6 +53,12 @@ def _fit(sizes: Sequence[int], least: int, most: int) -> list[list[Span]]:
     return slots
 
 
+def open_uploads(client: Client, prefix: str) -> Iterator[ElementTree.Element]:
+    markers = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
+    for page in client.pages(client.bucket, {"uploads": "", "prefix": prefix}, markers):
+        yield from page.iterfind("{*}Upload")
+
+
 def copy_headers(source: Source) -> dict[str, str]:
     return {
         "x-amz-copy-source": quoted(f"/{source.location.host}{source.location.path}", "/"),
@@ -67,8 +76,13 @@ class Upload:
     @classmethod
     def open(cls, client: Client, location: Location, headers: Mapping[str, str]) -> Self:
         headers = {**client.access.object_headers, **headers}
-        opened = client.document("POST", location, {"uploads": ""}, headers)
-        return cls(location, text(opened, "UploadId"))
+        started = time.monotonic()
+        reply = client.request("POST", location, {"uploads": ""}, headers)
+        upload = cls(location, text(client.parse(reply, location), "UploadId"))
+        if reply.unanswered:
+            with suppress(StoreError, NotFoundError):
+                upload._abort_twins(client, reply.unanswered, time.monotonic() - started)
+        return upload
 
     def put(self, client: Client, slot: int, body: Body) -> str:
         return client.request("PUT", self.location, self._query(slot), body=body).headers["etag"]
@@ -104,6 +118,27 @@ class Upload:
         except RefusedError as error:
             if error.status != 404:
                 raise
+
+    def _abort_twins(self, client: Client, most: int, seconds: float) -> None:
+        """Abort what up to `most` requests opened in the `seconds` before this, whose replies were
+        lost. Only if nothing else fits: the same key, the same user, and still empty."""
+        opened = {
+            text(entry, "UploadId"): (
+                entry.findtext("{*}Initiator/{*}ID"),
+                datetime.fromisoformat(text(entry, "Initiated")).timestamp(),
+            )
+            for entry in open_uploads(client, self.location.path[1:])
+            if text(entry, "Key") == self.location.path[1:]
+        }
+        user, moment = opened.pop(self.id, (None, 0.0))
+        twins = [
+            Upload(self.location, id)
+            for id, (by, at) in opened.items()
+            if by == user and 0 <= moment - at <= seconds
+        ]
+        for twin in twins if len(twins) <= most else ():
+            if not any(twin.listed(client, "ETag")):
+                twin.abort(client)
 
     def _query(self, slot: int) -> dict[str, str]:
         return {"uploadId": self.id, "partNumber": str(slot + 1)}

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 # S3 does not say who opened an upload, so an object of this name claims each of ours.
 CLAIM = "upload-"
 _STAMP = "x-amz-meta-shuttle-output"
+PART_SIZE = "x-amz-meta-shuttle-part-size"  # for readers to check the ETag by; 0 if parts differ
 _SLOTS_AT_ONCE = 4
 
 
@@ -52,7 +53,10 @@ class S3Staged(Staged):
                 spans[span.part].append((slot if len(shared) == 1 else None, span.length))
         layout = tuple(tuple(spans[part]) for part in range(len(sizes or ())))
         stamp = os.urandom(8).hex()
-        upload = Upload.open(store.client, target, {_STAMP: stamp})
+        lengths = [length for part in layout for _, length in part]
+        even = len(set(lengths[:-1])) == 1 and lengths[0] >= max(lengths[-1], store.limits.min_part)
+        marks = {_STAMP: stamp, PART_SIZE: str(lengths[0] if even else 0)}
+        upload = Upload.open(store.client, target, marks)
         known = None if sizes is None else tuple(sizes)
         staged = cls(target, scratch_beside(target, token), parts, known, upload, stamp, layout)
         try:

@@ -11,13 +11,14 @@ from urllib.parse import unquote_plus
 
 from shuttle.errors import StoreError
 from shuttle.sizes import GIB, MIB
-from shuttle.storage.body import Body, Cutter
+from shuttle.storage.body import MOST_IN_MEMORY, Body, Cutter
+from shuttle.storage.checksum import Checksum
 from shuttle.storage.errors import AccessError, NotFoundError, changed, too_short
 from shuttle.storage.http import Reply
 from shuttle.storage.location import Location
 from shuttle.storage.s3.client import Client, RefusedError, text
-from shuttle.storage.s3.multipart import Upload, copy_headers
-from shuttle.storage.s3.staged import CLAIM, S3Staged
+from shuttle.storage.s3.multipart import Upload, copy_headers, open_uploads
+from shuttle.storage.s3.staged import CLAIM, PART_SIZE, S3Staged
 from shuttle.storage.source import Source
 from shuttle.storage.staged import Staged
 from shuttle.storage.store import Buffer, FileInfo, Limits, Store, in_parallel, is_scratch
@@ -26,10 +27,13 @@ _MD5 = re.compile(r"[0-9a-f]{32}")
 # The size of the requests that carry a stream. It doubles every 1,000, to stay within 10,000.
 _REQUEST = 32 * MIB
 _READS_TO_AGREE = 4
+_MD5_OF_PARTS = re.compile(r"([0-9a-f]{32})-([0-9]+)")
+# In MiB: the defaults of common tools, and then round numbers.
+_USUAL_PARTS = (8, 5, 16, 50, 64, 128, 15, 10, 32, 100, 256, 512, 1024)
 
 
 class S3Store(Store):
-    limits = Limits(min_part=5 * MIB, max_part=5 * GIB, max_parts=10_000)
+    limits = Limits(min_part=5 * MIB, max_part=5 * GIB, max_parts=10_000, held=MOST_IN_MEMORY)
 
     def __init__(self, root: Location) -> None:
         super().__init__(root)
@@ -77,7 +81,12 @@ class S3Store(Store):
         raise StoreError(f"cannot read {file}: it arrives damaged each time")
 
     def write(
-        self, file: Location, buffers: Iterable[Buffer], private: bool, block_size: int | None
+        self,
+        file: Location,
+        buffers: Iterable[Buffer],
+        private: bool,
+        block_size: int | None,
+        token: str | None = None,
     ) -> None:
         self.put(file, buffers)
 
@@ -124,6 +133,25 @@ class S3Store(Store):
         ours, theirs = self.client.access, other.client.access
         return ours.endpoint == theirs.endpoint and ours.keys() == theirs.keys()
 
+    def checksum(self, source: Source) -> Checksum | None:
+        etag = _MD5_OF_PARTS.fullmatch(source.version)
+        if not etag or (count := int(etag[2])) < 2:
+            return None
+        try:
+            first = self.client.request("HEAD", source.location, {"partNumber": "1"})
+        except (RefusedError, NotFoundError):
+            return None
+        if not _has_md5(first):
+            return None
+        if (told := first.headers.get(PART_SIZE, "")).isdecimal():
+            sizes = [int(told)]
+        elif first.headers["x-amz-mp-parts-count"]:
+            sizes = [int(first.headers["content-length"])]
+        else:  # the server ignored the part number
+            sizes = [size * MIB for size in _USUAL_PARTS]
+        fitting = [size for size in sizes if size and -(-source.size // size) == count]
+        return Checksum(fitting[0], etag[1]) if fitting else None
+
     def stage(
         self,
         target: Location,
@@ -156,17 +184,17 @@ class S3Store(Store):
         """Folders are only prefixes, but a missing bucket is worth hearing of now."""
         any(self._list(folder, first_only=True))
 
+    def starting_with(self, folder: Location, start: str) -> list[Location]:
+        return [entry.location for entry in self._list(folder, start, delimiter="/")]
+
     def discard(self, scratch: Location) -> None:
         for claim, upload in self._claims(scratch):
             upload.abort(self.client)
             self.remove(claim)
         self.remove_tree(scratch)
-        query = {"uploads": "", "prefix": f"{scratch.path[1:]}/"}
-        markers = {"key-marker": "NextKeyMarker", "upload-id-marker": "NextUploadIdMarker"}
-        for page in self.client.pages(self.root, query, markers):
-            for entry in page.iterfind("{*}Upload"):
-                key = scratch / text(entry, "Key").rpartition("/")[2]
-                Upload(key, text(entry, "UploadId")).abort(self.client)
+        for entry in open_uploads(self.client, f"{scratch.path[1:]}/"):
+            key = scratch / text(entry, "Key").rpartition("/")[2]
+            Upload(key, text(entry, "UploadId")).abort(self.client)
 
     def last_write(self, scratch: FileInfo) -> float:
         times = [super().last_write(scratch)]
@@ -242,5 +270,9 @@ def _promised_md5(reply: Reply, length: int) -> str | None:
     """The MD5 of the reply's bytes, if they are a whole object whose ETag is that."""
     etag = _bare(reply.headers["etag"])
     whole = reply.status == 200 or reply.headers.get("content-range", "").endswith(f"/{length}")
-    plain = reply.headers.get("x-amz-server-side-encryption", "AES256") == "AES256"
-    return etag if whole and plain and _MD5.fullmatch(etag) else None
+    return etag if whole and _has_md5(reply) and _MD5.fullmatch(etag) else None
+
+
+def _has_md5(reply: Reply) -> bool:
+    """Under other kinds of encryption, an ETag only looks like an MD5."""
+    return reply.headers.get("x-amz-server-side-encryption", "AES256") == "AES256"

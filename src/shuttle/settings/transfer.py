@@ -1,0 +1,16 @@
+"""Settings of `shuttle cp`."""
+
+from dataclasses import dataclass
+
+from shuttle.settings.section import Section, setting, size, whole
+from shuttle.sizes import MIB
+
+
+@dataclass(frozen=True)
+class TransferSettings(Section):
+    section = "transfer"
+
+    requests: int = setting(16, whole(1), "How many files or parts one task moves at once.")
+    direct_limit: int = setting(
+        256 * MIB, size, "A smaller copy starts no cluster of its own, and keeps no journal."
+    )

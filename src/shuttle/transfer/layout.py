@@ -1,0 +1,100 @@
+"""How outputs are cut into parts, and gathered into tasks."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from shuttle import storage
+from shuttle.errors import UsageError
+from shuttle.sizes import MIB
+from shuttle.storage import Checksum
+from shuttle.storage.store import in_parallel
+from shuttle.transfer.options import CopyOptions
+from shuttle.transfer.outputs import Output, Span, cut, length_of
+from shuttle.transfer.request import Request
+
+_TASKS_PER_SLOT = 8  # so that workers end within about an eighth of each other
+_LARGEST_TASK = 128 * MIB
+_FILE_COST = MIB // 4  # a request takes about as long as so many bytes
+
+
+class Part(NamedTuple):
+    """Part `number` of the large output `file`. A digest is taken of every `checked` bytes."""
+
+    file: int
+    number: int
+    spans: tuple[Span, ...]
+    checked: int
+
+    @property
+    def size(self) -> int:
+        return length_of(self.spans)
+
+
+@dataclass(frozen=True)
+class Large:
+    """An output that is written in parts."""
+
+    output: Output
+    part_size: int
+    checksum: Checksum | None
+
+    def parts(self, file: int) -> list[Part]:
+        checked = self.checksum.part_size if self.checksum else 0
+        spans = cut(self.output.spans, self.part_size)
+        return [Part(file, number, each, checked) for number, each in enumerate(spans)]
+
+
+@dataclass(frozen=True)
+class Layout:
+    small: list[Output]
+    large: list[Large]
+
+    @property
+    def parts(self) -> int:
+        return len(self.small) + sum(-(-each.output.size // each.part_size) for each in self.large)
+
+
+def plan_layout(request: Request) -> Layout:
+    """Refuses a part size that the destination cannot take."""
+    options, small, large = request.options, [], []
+    usual = _part_size(options, Output(request.destination, ()))
+    for output in request.outputs:
+        (small if output.size <= usual else large).append(output)
+    return Layout(small, in_parallel(partial(_large, options), large) if large else [])
+
+
+def batches(pieces: Iterable[Output | Part], slots: int) -> Iterator[list[Output | Part]]:
+    """Tasks of several pieces, whose requests overlap, yet enough tasks to even out `slots`."""
+    costs = [(piece, max(piece.size, _FILE_COST)) for piece in pieces]
+    share = min(sum(cost for _, cost in costs) // (slots * _TASKS_PER_SLOT), _LARGEST_TASK)
+    batch, filled = list[Output | Part](), 0
+    for piece, cost in costs:
+        batch.append(piece)
+        if (filled := filled + cost) >= share:
+            yield batch
+            batch, filled = [], 0
+    if batch:
+        yield batch
+
+
+def _large(options: CopyOptions, output: Output) -> Large:
+    size, source, store = _part_size(options, output), output.original, output.target.store
+    if not (options.verify and source and not store.can_copy(source)):
+        return Large(output, size, None)
+    checksum = source.location.store.checksum(source)
+    if checksum and options.part_size is None:
+        # Each of the source's own parts must lie within one of ours.
+        size = min(-(-size // checksum.part_size) * checksum.part_size, store.limits.max_part)
+    return Large(output, size, checksum if checksum and not size % checksum.part_size else None)
+
+
+def _part_size(options: CopyOptions, output: Output) -> int:
+    limits, block = storage.limits(output.target), options.block_size
+    given = None if options.concat is False else options.part_size  # there it sizes the files
+    whole_blocks = -(-limits.usual_part // block) * block if block else 0
+    try:
+        return limits.part_size(output.size, given, whole_blocks)
+    except UsageError as error:
+        raise UsageError(f"cannot write {output.target}: {error}") from None

@@ -1,0 +1,142 @@
+"""The task that moves bytes: a batch of small files and parts, several at a time."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shuttle import storage
+from shuttle.errors import CancelledError
+from shuttle.jobs import Attempt
+from shuttle.sizes import MIB
+from shuttle.storage import Digests, Location, Receipt, Source, Staged
+from shuttle.transfer.flow import BUFFER, MEMORY, Throttle
+from shuttle.transfer.layout import Part
+from shuttle.transfer.outputs import Output, Span, cut, length_of
+
+_LOCAL_STEP = MIB  # what is read from disk is still in the processor's cache when it is written
+
+
+class Moved(NamedTuple):
+    file: int
+    receipt: Receipt
+    digests: bytes
+
+
+@dataclass(frozen=True)
+class Mover:
+    owner: str  # marks this job's hidden files
+    staged: Sequence[Staged]
+    block_size: int | None
+    requests: int
+    throttle: Throttle | None
+
+    def __call__(self, attempt: Attempt, batch: Sequence[Output | Part]) -> list[Moved]:
+        return _Batch(self, attempt, batch).run()
+
+
+class _Batch:
+    def __init__(self, mover: Mover, attempt: Attempt, pieces: Sequence[Output | Part]) -> None:
+        self._mover = mover
+        self._attempt = attempt
+        self._waiting = deque(pieces)
+        self._moved: list[Moved] = []
+        self._failures: list[Exception] = []
+
+    def run(self) -> list[Moved]:
+        """Ends only when every request has, so that nothing is written after a clean-up."""
+        lanes = min(self._mover.requests, len(self._waiting))
+        if all(self._is_on_disk(piece) for piece in self._waiting):
+            lanes = min(lanes, 2)  # no waits to overlap, and threads contend for the folder
+        with ThreadPoolExecutor(lanes, "copy") as pool:
+            for _ in range(lanes):
+                pool.submit(self._work)
+        if self._failures:
+            raise self._failures[0]
+        return self._moved
+
+    def _work(self) -> None:
+        while True:
+            try:
+                piece = self._waiting.popleft()
+            except IndexError:
+                return
+            try:
+                self._check()
+                if isinstance(piece, Part):
+                    self._moved.append(self._move_part(piece))
+                else:
+                    self._move_file(piece)
+            except Exception as error:
+                self._failures.append(error)
+                return
+
+    def _move_file(self, output: Output) -> None:
+        target, source, block_size = output.target, output.original, self._mover.block_size
+        if source and target.store.can_copy(source):
+            storage.copy_file(source, target, block_size=block_size)
+            self._attempt.advance(source.size)
+            return
+        token = f"{self._mover.owner}:{self._attempt.id}"
+        with self._bytes(output.spans, target, None) as buffers:
+            storage.put_file(target, buffers, block_size=block_size, token=token)
+
+    def _move_part(self, part: Part) -> Moved:
+        staged, name = self._mover.staged[part.file], self._attempt.id
+        (source, offset, length), *others = part.spans
+        if not others and isinstance(source, Source) and staged.location.store.can_copy(source):
+            receipt = staged.copy_part(part.number, name, source, offset, length)
+            self._attempt.advance(length)
+            return Moved(part.file, receipt, b"")
+        digests = Digests(part.checked) if part.checked else None
+        with self._bytes(part.spans, staged.location, digests) as buffers:
+            receipt = staged.write_part(part.number, name, buffers)
+        return Moved(part.file, receipt, digests.finish() if digests else b"")
+
+    @contextmanager
+    def _bytes(
+        self, spans: Sequence[Span], target: Location, digests: Digests | None
+    ) -> Iterator[Iterable[memoryview]]:
+        """The bytes of `spans`, as a store takes them."""
+        size, held = length_of(spans), target.store.limits.held
+        step = min(size, _LOCAL_STEP if not held and _are_local(spans) else BUFFER)
+        with MEMORY.lend(step, min(size, held) if step < size else 0, self._check) as buffer:
+            views = self._read(spans, buffer, digests)
+            # A list tells the store that the bytes stay where they are, which spares it a copy.
+            yield views if step < size else list(views)
+
+    def _read(
+        self, spans: Sequence[Span], buffer: memoryview, digests: Digests | None
+    ) -> Iterator[memoryview]:
+        for step in cut(spans, len(buffer)):
+            if throttle := self._mover.throttle:
+                throttle.wait(length_of(step), self._check)
+            filled = 0
+            for source, offset, length in step:
+                self._check()
+                if isinstance(source, Source):
+                    source.read_into(offset, buffer[filled : filled + length])
+                else:
+                    buffer[filled : filled + length] = source[offset : offset + length]
+                filled += length
+            if digests:
+                digests.update(buffer[:filled])
+            self._attempt.advance(filled)
+            yield buffer[:filled]
+
+    def _check(self) -> None:
+        self._attempt.check()
+        if self._failures:
+            raise CancelledError("another file of the task failed")
+
+    def _is_on_disk(self, piece: Output | Part) -> bool:
+        target = (
+            self._mover.staged[piece.file].location if isinstance(piece, Part) else piece.target
+        )
+        return target.is_local and _are_local(piece.spans)
+
+
+def _are_local(spans: Iterable[Span]) -> bool:
+    return all(isinstance(source, bytes) or source.location.is_local for source, _, _ in spans)

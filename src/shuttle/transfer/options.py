@@ -1,0 +1,58 @@
+"""What a copy was asked to do, checked."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+
+from shuttle.errors import UsageError
+from shuttle.sizes import MIB, parse_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyOptions:
+    """The arguments of `shuttle.copy` that shape the copy, with sizes in bytes."""
+
+    concat: bool | None
+    header: int
+    part_size: int | None
+    block_size: int | None
+    include: tuple[str, ...]
+    exclude: tuple[str, ...]
+    skip_existing: bool
+    bandwidth_limit: int | None
+    verify: bool
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.header, int) or self.header < 0:
+            raise UsageError(f"--header is a number of lines, not {self.header!r}")
+        if self.header and not self.concat:
+            raise UsageError("--header only has a meaning with --concat")
+
+    def wants(self, relative: str) -> bool:
+        """Whether the filters let through the file at this path below its source."""
+        included = not self.include or _matches(relative, self.include)
+        return included and not (self.exclude and _matches(relative, self.exclude))
+
+
+def mebibytes(flag: str, given: int | str | None) -> int | None:
+    """The bytes in a size whose bare number is MiB."""
+    if given is None:
+        return None
+    try:
+        size = parse_size(given, MIB)
+    except UsageError as error:
+        raise UsageError(f"{flag}: {error}") from None
+    if size < 1:
+        raise UsageError(f"{flag} must be above zero")
+    return size
+
+
+def patterns(given: str | Iterable[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def _matches(relative: str, wildcards: Iterable[str]) -> bool:
+    """Whether a pattern fits the file or a folder above it, by its path or by its name alone."""
+    names = relative.split("/")
+    paths = ["/".join(names[: depth + 1]) for depth in range(len(names))]
+    return any(fnmatchcase(each, p.rstrip("/")) for p in wildcards for each in names + paths)

@@ -1,0 +1,193 @@
+"""From the names that a user gives to the files to make. Every refusal comes before any write."""
+
+import dataclasses
+import functools
+import os
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+from shuttle import storage
+from shuttle.errors import InputError, UsageError
+from shuttle.storage import SUCCESS, AccessError, FileInfo, Location, Source
+from shuttle.storage.store import in_parallel
+from shuttle.transfer.concat import joined
+from shuttle.transfer.options import CopyOptions
+from shuttle.transfer.outputs import Output, cut
+
+_PART = re.compile(r"part-\d{5,}")
+_FEW = 16  # so many targets are asked for by name, as their folder may hold millions of others
+
+
+@dataclass(frozen=True)
+class Found:
+    """One source as it was named, and the files that it means."""
+
+    location: Location
+    files: list[Source]
+    is_folder: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    found: list[Found]
+    destination: Location
+    options: CopyOptions
+    outputs: list[Output]
+    skipped: int = 0
+    empty_folders: tuple[Location, ...] = ()
+    markers: tuple[Location, ...] = ()  # empty files, written once all else is there
+
+    @property
+    def size(self) -> int:
+        return sum(output.size for output in self.outputs)
+
+
+def open_request(
+    sources: Sequence[Location], destination: Location, into: bool, options: CopyOptions
+) -> Request:
+    """`into` says that `destination` was written as a folder, with a slash at its end."""
+    found = [_find(source, options) for source in sources]
+    request = Request(found, destination, options, [])
+    request = _joined(request, into) if options.concat else _mirrored(request, into)
+    _refuse_clashes(request)
+    if options.concat is False:
+        request = _in_parts(request)
+    return _without_unchanged(request) if options.skip_existing else request
+
+
+def _find(location: Location, options: CopyOptions) -> Found:
+    files = storage.find_sources(location, markers=not options.concat)
+    named = None if files and not files[0].relative else storage.file_info(location)
+    wanted = [file for file in files if options.wants(file.relative or file.location.name)]
+    return Found(location, wanted, bool(named and named.is_folder))
+
+
+def _existing(destination: Location) -> FileInfo | None:
+    try:
+        return storage.file_info(destination)
+    except AccessError:
+        storage.check_writable(destination / "probe")  # keys that may only add objects will do
+        return None
+
+
+def _joined(request: Request, into: bool) -> Request:
+    destination, files = request.destination, [f for each in request.found for f in each.files]
+    if into or ((there := _existing(destination)) and there.is_folder):
+        raise UsageError(f"--concat makes one file, and {destination} is a folder; name the file")
+    if not files:
+        raise InputError(f"there is no file to join in {request.found[0].location}")
+    output = Output(destination, joined(files, request.options.header))
+    return dataclasses.replace(request, outputs=[output])
+
+
+def _mirrored(request: Request, into: bool) -> Request:
+    found, destination, options = request.found, request.destination, request.options
+    there, alone = _existing(destination), len(found) == 1
+    is_folder = bool(there and there.is_folder)
+    one_file = alone and len(found[0].files) == 1 and not found[0].files[0].relative
+    if there and not is_folder and (into or not one_file or options.concat is False):
+        raise UsageError(f"{destination} is a file, and this copy needs a folder")
+    if one_file and not into and (not is_folder or options.concat is False):
+        return dataclasses.replace(request, outputs=[Output.copy_of(*found[0].files, destination)])
+    outputs, empty = [], list[Location]()
+    has_folders = destination.has_folders
+    for each in found:
+        # A lone folder becomes the destination even if that exists, so a repeat does the same.
+        top = destination
+        if each.is_folder and not alone:
+            top = destination / _real_path(each.location).rpartition("/")[2]
+        if each.is_folder and _is_inside(top, each.location):
+            raise UsageError(f"cannot copy {each.location} into itself, at {top}")
+        for file in each.files:
+            target = top / (file.relative or file.location.name)
+            if has_folders:  # where `a//b` and `a/./b` are `a/b`
+                target = target.with_path(posixpath.normpath(f"/{target.path.lstrip('/')}"))
+            outputs.append(Output.copy_of(file, target))
+        if each.is_folder and has_folders and not (options.include or options.exclude):
+            empty += _empty_folders(each.location, top)
+    return dataclasses.replace(request, outputs=outputs, empty_folders=tuple(empty))
+
+
+def _empty_folders(folder: Location, copy: Location) -> Iterator[Location]:
+    if not folder.has_folders:
+        return
+    children = list(folder.store.children(folder))
+    if not children:
+        yield copy
+    for child in children:
+        if child.is_folder and not storage.is_scratch(child.location.name):
+            yield from _empty_folders(child.location, copy / child.location.name)
+
+
+def _real_path(location: Location) -> str:
+    return os.path.realpath(location.path) if location.is_local else location.path
+
+
+def _is_inside(inner: Location, folder: Location) -> bool:
+    same_store = inner.with_path("/") == folder.with_path("/")
+    return same_store and f"{_real_path(inner)}/".startswith(f"{_real_path(folder).rstrip('/')}/")
+
+
+def _refuse_clashes(request: Request) -> None:
+    real_folder: Callable[[Location], str] = functools.cache(_real_path)
+
+    def real(file: Location) -> tuple[str, str]:
+        return real_folder(file.parent), file.name
+
+    root = request.destination.with_path("/")
+    nearby = (each for each in request.found if each.location.with_path("/") == root)
+    read = {real(file.location) for each in nearby for file in each.files}
+    made: dict[str, Output] = {}
+    for output in request.outputs:
+        target = output.target
+        if read and real(target) in read:
+            raise UsageError(f"cannot copy onto {target}: it is one of the sources")
+        if (other := made.setdefault(target.path, output)) is not output:
+            first, second = (each.sources[0].location for each in (other, output))
+            raise UsageError(f"{first} and {second} would both be copied to {target}")
+    if root.has_folders:
+        for folder in {path.rpartition("/")[0] for path in made}:
+            while folder:
+                if folder in made:
+                    raise UsageError(f"{made[folder].target} would be both a file and a folder")
+                folder = folder.rpartition("/")[0]
+
+
+def _in_parts(request: Request) -> Request:
+    """Each file as a folder of parts."""
+    outputs = []
+    size = request.options.part_size or storage.limits(request.destination).usual_part
+    for whole in request.outputs:
+        parts = {
+            f"part-{number:05}": spans
+            for number, spans in enumerate(list(cut(whole.spans, size)) or [whole.spans])
+        }
+        for old in storage.list_files(whole.target):
+            if _PART.fullmatch(old.location.name) and old.location.name not in parts:
+                raise UsageError(
+                    f"{old.location} would pass for a part of this copy; remove the old parts first"
+                )
+        outputs += [Output(whole.target / name, spans) for name, spans in parts.items()]
+    markers = tuple(whole.target / SUCCESS for whole in request.outputs)
+    return dataclasses.replace(request, outputs=outputs, markers=markers)
+
+
+def _without_unchanged(request: Request) -> Request:
+    targets = [output.target for output in request.outputs]
+    there = (
+        in_parallel(storage.file_info, targets)
+        if len(targets) <= _FEW
+        else storage.list_files(request.destination, recursive=True)
+    )
+    by_path = {file.location.path: file for file in there if file and not file.is_folder}
+    needed = [o for o in request.outputs if not _is_current(by_path.get(o.target.path), o)]
+    return dataclasses.replace(request, outputs=needed, skipped=len(targets) - len(needed))
+
+
+def _is_current(copy: FileInfo | None, output: Output) -> bool:
+    if copy is None or copy.size != output.size:
+        return False
+    # A source whose store tells no time may have changed.
+    return all(0 < source.mtime <= copy.mtime for source in output.sources)
