@@ -87,9 +87,16 @@ class Batch:
         edges = accumulate(self.entries["length"].tolist(), initial=0)
         return [self.buffers[0][start:stop] for start, stop in pairwise(edges)]
 
+    @property
+    def is_one_grouped_buffer(self) -> bool:
+        partitions = self.entries["partition"]
+        return len(self.buffers) == 1 and bool((partitions[1:] >= partitions[:-1]).all())
+
     @classmethod
     def grouped(cls, batches: list[Self]) -> Self:
         """The blocks of all `batches`, with those of each partition side by side."""
+        if len(batches) == 1 and batches[0].is_one_grouped_buffer:
+            return batches[0]
         entries = np.concatenate([batch.entries for batch in batches])
         blocks = [block for batch in batches for block in batch.blocks]
         order = np.argsort(entries["partition"], kind="stable")

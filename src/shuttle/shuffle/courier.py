@@ -41,7 +41,10 @@ class Courier:
             return [(batch, own or route.assigned[turn])]
         large = batch.nbytes * 8 >= len(batch.entries) * shuffle.settings.block_size
         few = len(route.assigned) + len(route.spares) <= _MOST_WORKERS_UNGROUPED
-        if own and large and few and route.copies == 1:
+        # On a disk, small reads cost less than cutting up such a batch and sending it away.
+        depot = self._link.depot
+        ready = depot and depot.folder.is_local and batch.is_one_grouped_buffer
+        if own and (large or ready) and few and route.copies == 1:
             return [(batch, own)]
         owners = np.searchsorted(route.bounds, batch.entries["partition"], "right")
         return [

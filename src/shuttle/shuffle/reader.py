@@ -50,6 +50,27 @@ class Reader:
         """All blocks, by (map, run, sequence). Each is valid until the next is taken."""
         return (block for run in self._runs(None, side_by_side=False) for block in run)
 
+    def batches(self, size: int) -> Iterator[tuple[Bytes, NDArray[np.int64]]]:
+        """As `blocks`, but end to end in a buffer of about `size` bytes, with the edges of each."""
+        copies = self._copies = self._copies or self._reconcile()
+        rows = copies.firsts()
+        if not len(rows):
+            return
+        fetcher = _Fetcher(self._link, self.partition, copies, rows, rows)
+        lengths = copies.rows["raw_length"][rows].astype(np.int64)
+        edges = np.concatenate([[0], np.cumsum(lengths)])
+        buffer = np.empty(min(edges[-1], max(size, lengths.max())), np.uint8)
+        start = 0
+        while start < len(rows):
+            stop = int(edges.searchsorted(edges[start] + len(buffer), "right")) - 1
+            end = 0
+            for block in fetcher.blocks(start, stop, 0, buffer):
+                end += len(block)
+                if block.base is not buffer:  # it was not read in place
+                    buffer[end - len(block) : end] = block
+            yield buffer[:end], edges[start : stop + 1] - edges[start]
+            start = stop
+
     def _reconcile(self) -> Copies:
         copies = find_copies(self._link, self.partition, refresh=False)
         if not copies.complete:
@@ -112,8 +133,11 @@ class _Fetcher:
         self._spares: Copies | None = None
         self._unreachable: set[Origin] = set()
 
-    def blocks(self, start: int, stop: int, largest: int) -> Iterator[Bytes]:
-        depot, buffer, total = self._link.depot, None, 0
+    def blocks(
+        self, start: int, stop: int, largest: int, into: Bytes | None = None
+    ) -> Iterator[Bytes]:
+        """Stored blocks share one buffer, or else are read to their places, end to end, `into`."""
+        depot, buffer, total, at = self._link.depot, into, 0, 0
         numbers, fields = self._origin_of[start:stop].tolist(), self._fields[start:stop].tolist()
         for place, number, entry in zip(range(start, stop), numbers, fields, strict=True):
             segment, offset, length, expected, codec, raw_length = entry
@@ -128,12 +152,14 @@ class _Fetcher:
                 else:
                     if buffer is None:
                         buffer = np.empty(largest, np.uint8)
-                    block = buffer[:length]
+                    block = buffer[at : at + length]
                     depot.read_into(origin.shelf, segment, offset, block)
                 self._verify(block, expected)
             except (StoreError, ClusterError) as error:
                 block = self._recover(int(self._rows[place]), origin, error)
             total += length
+            if into is not None:
+                at += raw_length
             yield decompress(block, codec, raw_length) if codec else block
         self._link.counters.add("bytes_read", total)
 

@@ -4,8 +4,10 @@ import math
 import secrets
 from collections import deque
 from concurrent.futures import Future
+from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shuttle.errors import ClusterError, StoreFullError, UsageError
 from shuttle.shuffle.blocks import (
@@ -87,6 +89,32 @@ class Writer:
         if self._unsent >= self._request_size or len(self._blocks) >= _MOST_BLOCKS_PER_BATCH:
             self._flush()
 
+    def write_slices(
+        self, data: Bytes, edges: NDArray[np.int64], records: NDArray[np.int64], *, run: int
+    ) -> None:
+        """`write` each `data[edges[p] : edges[p + 1]]` that is not empty to partition p, quickly.
+
+        `edges` go from 0 to the end of `data`. Nothing else may be written to this `run`.
+        """
+        lengths = np.diff(edges)
+        partitions = np.flatnonzero(lengths)
+        spans = pairwise([*edges[partitions].tolist(), len(data)])
+        plain = self._open and not self._codec and not self._link.shuffle.aligned
+        if not (plain and 0 < len(data) <= self._request_size) or (
+            len(lengths) > len(self._partitions)
+        ):
+            for partition, (start, stop) in zip(partitions.tolist(), spans, strict=True):
+                self.write(partition, data[start:stop], run=run, records=int(records[partition]))
+            return
+        self._flush()
+        view, rows = data.data, np.zeros((len(_COLUMNS) + 2, len(partitions)), np.uint64)
+        column = dict(zip((*_COLUMNS, "records", "size"), rows, strict=True))
+        column["partition"][:], column["run"][:] = partitions, run
+        column["length"][:] = column["raw_length"][:] = lengths[partitions]
+        column["checksum"][:] = [checksum(view[start:stop]) for start, stop in spans]
+        column["records"][:] = records[partitions]
+        self._push(rows.T, [data])
+
     def finish(self) -> Commit:
         """Wait until every block is durable. The attempt counts once the master has the result."""
         if self._commit is None:
@@ -121,10 +149,14 @@ class Writer:
             self._link.depot.memory.discard(self.attempt)
 
     def _flush(self) -> None:
-        if not self._blocks:
-            return
+        if blocks := self._blocks:
+            rows = np.array(self._rows, np.uint64).reshape(len(blocks), -1)
+            self._rows, self._blocks, self._unsent = [], [], 0
+            self._push(rows, blocks)
+
+    def _push(self, rows: NDArray[np.uint64], buffers: list[Bytes]) -> None:
         self._open = False  # and so it stays if these blocks go astray, which rules out a commit
-        batch = self._take_batch()
+        batch = self._tallied(rows, buffers)
         if self._link.depot and self._settings.in_memory:
             widen(self._holdings, [self._link.depot.put(batch)])
             self._link.counters.add("bytes_pushed", batch.nbytes)
@@ -132,11 +164,8 @@ class Writer:
             self._send(batch)
         self._open = True
 
-    def _take_batch(self) -> Batch:
-        blocks = self._blocks
-        rows = np.array(self._rows, np.uint64).reshape(len(blocks), -1)
-        self._rows, self._blocks, self._unsent = [], [], 0
-        entries = np.zeros(len(blocks), ENTRY)
+    def _tallied(self, rows: NDArray[np.uint64], buffers: list[Bytes]) -> Batch:
+        entries = np.zeros(len(rows), ENTRY)
         entries["map"], entries["attempt"] = self.map, self.attempt
         for column, name in enumerate(_COLUMNS):
             entries[name] = rows[:, column]
@@ -144,7 +173,7 @@ class Writer:
         tallies = np.column_stack([rows[:, len(_COLUMNS) :], block_hashes(entries)])
         np.add.at(self._tallies, places, tallies)
         self._written[places] = True
-        return Batch(entries, blocks)
+        return Batch(entries, buffers)
 
     def _send(self, batch: Batch) -> None:
         link = self._link
