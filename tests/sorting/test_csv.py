@@ -3,6 +3,7 @@
 import csv
 import io
 import random
+import tracemalloc
 
 import pandas as pd
 import pytest
@@ -211,3 +212,55 @@ def test_tables_can_be_checked_and_merged(table, write):
     with pytest.raises(DisorderError, match=r"b.csv:5: disorder: 9,c"):
         shuttle.sort(write('n,t\n10,"a\nb"\n\n9,c\n', "b.csv"), by="n", check=True)
     assert table("n\n2\n10\n", "n\n3\n9\n", by="n", merge=True) == "n\n2\n3\n9\n10\n"
+
+
+@pytest.mark.parametrize("title", ["Date,2025-01-05,\n", "Date,2025-01-05,noon\n", "Date,x,y\n\n"])
+def test_a_title_that_holds_the_name_is_not_the_header(table, title):
+    top = title + "id,date,amount\n"
+    output = table(top + "1,2025-03-01,5\n2,2025-01-01,7\n", by="date")
+    assert output == top + "2,2025-01-01,7\n1,2025-03-01,5\n"
+
+
+@pytest.mark.parametrize("value", ["3", "c"])
+def test_a_wrong_name_that_is_a_value_does_not_make_its_row_the_header(table, value):
+    with pytest.raises(
+        UsageError, match=r"no column 'type'; its columns are 'kind', 'n'; if line 3"
+    ):
+        table(f"kind,n\nzeta,{value}\ntype,{value}\na,{value}\n", by="type")
+
+
+@pytest.mark.parametrize("text", ["z,\nbob,high\nc,5\na,3\n", "z,?\nc,5\n", "z,unknown\nc,5\n"])
+def test_rows_that_could_be_data_are_never_left_on_top(table, text):
+    with pytest.raises(UsageError, match="could be a header or data"):
+        table(text)
+
+
+@CHUNKED
+def test_ditto_marks_in_tsv_do_not_glue_rows_together(table, chunk_size):
+    text, options = 'a\tb\nz\t"\ny\t1\nc\t"\nb\t2\n', {"by": "a", "chunk_size": chunk_size}
+    with pytest.raises(InputError, match=r"line 2: this quote .* give --no-quotes or --quotes"):
+        table(text, **options)
+    assert table(text, quotes=False, **options) == 'a\tb\nb\t2\nc\t"\ny\t1\nz\t"\n'
+    assert table(text, quotes=True, **options) == 'a\tb\nb\t2\nz\t"\ny\t1\nc\t"\n'
+    assert table('a\tb\nz\t"two\nlines"\nb\t2\n', **options) == 'a\tb\nb\t2\nz\t"two\nlines"\n'
+
+
+def test_keys_may_come_in_any_collection(table):
+    for by in (iter(["amount"]), pd.Index(["amount"]), pd.Series([2]).to_numpy()):
+        assert table(SALES, by=by) == BY_AMOUNT
+
+
+def test_a_year_can_name_a_column(table):
+    assert table("name,2024\na,10\nb,9\n", by=2024) == "name,2024\nb,9\na,10\n"
+
+
+def test_a_wide_table_takes_memory_for_its_cells_and_not_for_its_keys(table):
+    header = ",".join(f"c{n}" for n in range(1000)) + "\n"
+    rows = ["1," * 999 + f"{n}\n" for n in range(100)]
+    table(header + rows[0])  # compiles
+    tracemalloc.start()
+    output = table(header + "".join(rows[::-1]))
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert output == header + "".join(rows)
+    assert peak < 60_000_000

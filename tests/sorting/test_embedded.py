@@ -8,8 +8,8 @@ import pytest
 
 import shuttle
 from shuttle import storage
-from shuttle.errors import InputError, StoreFullError
-from shuttle.sorting import clustered
+from shuttle.errors import InputError, StoreFullError, UsageError
+from shuttle.sorting.formats import base
 from tests.sorting.support import gnu_sort, in_order, random_lines
 
 TEXT = random_lines(20_000)
@@ -84,7 +84,7 @@ def test_an_input_that_changes_is_an_error_and_the_old_output_stays(
     write, tmp_path, temp_dir, monkeypatch
 ):
     path, output = write(TEXT), write("old")
-    take_sample = clustered.take_sample
+    take_sample = base.take_sample
 
     def sample_then_append(*args):
         sample = take_sample(*args)
@@ -92,7 +92,7 @@ def test_an_input_that_changes_is_an_error_and_the_old_output_stays(
             file.write(b"more\n")
         return sample
 
-    monkeypatch.setattr(clustered, "take_sample", sample_then_append)
+    monkeypatch.setattr(base, "take_sample", sample_then_append)
     with pytest.raises(InputError, match=f"{path} changed"):
         shuttle.sort(path, output, chunk_size="100K")
     assert output.read_bytes() == b"old"
@@ -104,3 +104,8 @@ def test_too_little_scratch_space_is_refused_before_any_work(sort, tmp_path, mon
     monkeypatch.setattr(storage, "free_space", lambda location: 1000)
     with pytest.raises(StoreFullError, match=f"at least .* of scratch space in {tmp_path}"):
         sort(TEXT * 100, buffer_size="1M", temporary_directory=tmp_path)
+
+
+def test_a_store_that_is_no_folder_is_refused(sort, write):
+    with pytest.raises(UsageError, match=r"-T: .*input-0 is not a folder"):
+        sort(TEXT, temporary_directory=write(""), chunk_size="100K")

@@ -33,7 +33,9 @@ def through(sorter, lines, rng):
     """Sort as a job does: chunks, partitions, a pass in between, and the final merges."""
     edges = sorted(rng.randrange(len(lines) + 1) for _ in range(rng.randrange(6)))
     chunks = [lines[a:b] for a, b in itertools.pairwise([0, *edges, len(lines)])]
-    splitters = sorter.splitters(text(lines[::3]), rng.randint(1, 5), len(chunks))
+    splitters = sorter.splitters(
+        text(lines[::3]), rng.randint(1, 5), len(chunks) * (not sorter.format.unique)
+    )
     runs = [
         run.blocks
         for index, chunk in enumerate(chunks)

@@ -1,5 +1,6 @@
 """`shuttle sort`: GNU sort's flags, and ours."""
 
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -82,7 +83,7 @@ def _first_store(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 @click.option(
     "--format",
     metavar="NAME",
-    help="lines, numbers, records, csv, tsv or jsonl. Default: by the extension, or lines.",
+    help="lines, numbers, records, csv, tsv, jsonl or parquet. Default: by the extension, or lines.",
 )
 @click.option(
     "--by",
@@ -93,6 +94,8 @@ def _first_store(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 )
 @_flag("--no-header", help="A table's first row is data.")
 @click.option("--delimiter", metavar="BYTE", help="What separates cells. Default: detected.")
+@click.option("--quotes/--no-quotes", default=None, help="Whether quotes can enclose a cell.")
+@_flag("--parts", help="Write a folder of ordered files that don't overlap.")
 @click.option("--encoding", metavar="NAME", help="That of a table's header. Default: UTF-8.")
 @click.option("--record-size", type=int, metavar="BYTES", help="The size of a binary record.")
 @click.option("--key-size", type=int, metavar="BYTES", help="The size of the key that starts it.")
@@ -130,6 +133,8 @@ def command(
     """
     if check and check_quietly:
         raise click.UsageError("options '-cC' are incompatible")
+    if output and reporting.path and os.path.realpath(output) == os.path.realpath(reporting.path):
+        raise click.UsageError("--report and -o name the same file")
 
     # Imported late, so that help and mistakes in flags need not wait for Numba.
     from shuttle.sorting.api import sort

@@ -1,20 +1,26 @@
 """`shuttle.sort`."""
 
 import dataclasses
+import io
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeGuard
+
+import numpy as np
 
 from shuttle.errors import UsageError
 from shuttle.jobs import Report
-from shuttle.session.cluster import ClusterChoice, memory_budget, names_existing_cluster
+from shuttle.session.background import job_call
+from shuttle.session.cluster import ClusterChoice, cpu_count, memory_budget, names_existing_cluster
 from shuttle.session.options import JobOptions
 from shuttle.settings.all import check_config
 from shuttle.settings.section import unknown_name
+from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.settings.sort import SortSettings
 from shuttle.sorting import single
+from shuttle.sorting.formats.choose import FORMATS
 from shuttle.sorting.inputs import RecordError
 from shuttle.sorting.layout import fits_one_chunk, plan_layout
 from shuttle.sorting.options import SortOptions
@@ -25,6 +31,7 @@ from shuttle.sorting.request import Request, open_request
 Path: TypeAlias = str | os.PathLike[str]
 
 
+@job_call
 def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: Any) -> SortReport:
     """Sort the records of `inputs` into `output`, which appears whole or not at all.
 
@@ -39,21 +46,34 @@ def sort(inputs: Path | Iterable[Path], output: Path | None = None, **options: A
     started = time.perf_counter()
     check_config()
     sorting, job = _split_options(options)
-    paths = [inputs] if isinstance(inputs, str | os.PathLike) else list(inputs)
+    paths = list(inputs) if _is_collection(inputs) else [inputs]
     if not paths:
         raise UsageError('no inputs were given; "-" is standard input')
     with ExitStack() as stack:
-        request = open_request(
-            [os.fsdecode(path) for path in paths],
-            None if output is None else os.fsdecode(output),
-            sorting,
-            stack,
-        )
+        names = [_name(path) for path in paths]
+        request = open_request(names, None if output is None else _name(output), sorting, stack)
         try:
             report = _run(request, job)
         except RecordError as error:
-            raise request.with_line(error) from None
+            raise request.placed(error) from None
     return dataclasses.replace(report, seconds=time.perf_counter() - started)
+
+
+def _is_collection(value: object) -> TypeGuard[Iterable[Any]]:
+    return isinstance(value, Iterable) and not isinstance(value, str | bytes | Mapping | io.IOBase)
+
+
+def _plain(value: Any) -> Any:
+    """A value that can be read twice, of Python's own types where it was of NumPy's."""
+    if _is_collection(value):
+        return tuple(map(_plain, value))
+    return value.item() if isinstance(value, np.generic) else value
+
+
+def _name(path: object) -> str:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise UsageError(f"inputs and the output are named by paths or URLs, not by {path!r}")
+    return os.fsdecode(path)
 
 
 def _split_options(given: dict[str, Any]) -> tuple[SortOptions, JobOptions]:
@@ -62,7 +82,7 @@ def _split_options(given: dict[str, Any]) -> tuple[SortOptions, JobOptions]:
     )
     for name in given.keys() - of_sort - of_job:
         raise unknown_name("", name, of_sort | of_job)
-    chosen = {name: value for name, value in given.items() if value is not None}
+    chosen = {name: _plain(value) for name, value in given.items() if value is not None}
     return (
         SortOptions(**{name: chosen[name] for name in of_sort & chosen.keys()}),
         JobOptions(**{name: chosen[name] for name in of_job & chosen.keys()}),
@@ -81,6 +101,10 @@ def _run(request: Request, job: JobOptions) -> SortReport:
         memory=options.memory,
         store=options.store,
     )
+    enough = request.format.enough_memory
+    if enough and options.memory is None and not names_existing_cluster(choice):
+        memory = min(memory, enough * max((options.parallel or cpu_count()) // 2, 1))
+        choice = dataclasses.replace(choice, memory=memory)
     if options.check:
         done = single.check_inputs(request)
     elif options.merge:
@@ -88,7 +112,9 @@ def _run(request: Request, job: JobOptions) -> SortReport:
     elif fits_one_chunk(size, settings, memory) and not (
         job.needs_runner or names_existing_cluster(choice)
     ):
-        done = single.sort_alone(request, plan_layout(size, SortSettings(), 1, memory))
+        done = single.sort_alone(
+            request, plan_layout(size, SortSettings(), 1, memory, ShuffleSettings.block_size)
+        )
     else:
         from shuttle.sorting.clustered import sort_on_cluster
 
@@ -105,12 +131,12 @@ def _report(
     repeats = 0 if request.options.check else outcome.records - outcome.written
     notes = job.notes
     # GNU sort is silent about this, but a table's rows can differ in all but their keys.
-    if repeats and request.format.is_provisional:
+    if repeats and "by" in FORMATS[request.format_name].takes:
         notes += (f"dropped {repeats:,} of {outcome.records:,} rows, as they repeat a key",)
     return job.extend(
         SortReport,
         inputs=tuple(each.name for each in request.inputs),
-        input_bytes=sum(each.source.size for each in request.inputs),
+        input_bytes=sum((each.original or each.source).size for each in request.inputs),
         output=str(request.output),
         format=request.format_name,
         chunk_size=chunk_size,

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import numpy as np
 
@@ -38,7 +39,7 @@ class Framing:
     @property
     def dialect(self) -> Dialect:
         assert self.delimiter is not None
-        return Dialect(self.delimiter, self.endings[0])
+        return Dialect(self.delimiter, self.endings[0], -1)
 
     def next_start(self, data: Bytes, start: int, end: int) -> int | None:
         """The position after the first ending in `data[start:end]`."""
@@ -123,9 +124,22 @@ class Loaded:
         return origin.name, origin.offset + position - origin.position
 
 
+class Work(Protocol):
+    """What one sort task reads."""
+
+    @property
+    def size(self) -> int: ...
+
+    def pieces(self, framing: Framing, findings: Findings) -> Iterator[Loaded]:
+        """The records, a few at a time. Each piece is valid until the next is taken."""
+
+    def load(self, framing: Framing) -> Loaded:
+        """All the records at once."""
+
+
 @dataclass(frozen=True)
 class Chunk:
-    """The work of one sort task: part of a large file, or several small ones."""
+    """Work that is part of a large file, or several small ones."""
 
     slices: tuple[Slice, ...]
 
@@ -134,12 +148,10 @@ class Chunk:
         return sum(each.end - each.start for each in self.slices)
 
     def pieces(self, framing: Framing, findings: Findings) -> Iterator[Loaded]:
-        """The records, a few at a time. Each piece is valid until the next is taken."""
         local = all(each.input.source.location.is_local for each in self.slices)
         return self._read(framing, _PIECE if local else _REMOTE_PIECE, findings)
 
     def load(self, framing: Framing) -> Loaded:
-        """All the records at once."""
         return next(self._read(framing, self.size + LARGEST_CHUNK, Findings()), Loaded.of(b""))
 
     def _read(self, framing: Framing, step: int, findings: Findings) -> Iterator[Loaded]:

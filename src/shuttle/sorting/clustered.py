@@ -1,25 +1,28 @@
 """Running a sort's plan on a cluster, from the client."""
 
 import itertools
+import os
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from shuttle import storage
-from shuttle.errors import StoreFullError
+from shuttle.errors import StoreFullError, UsageError
 from shuttle.jobs import Identity, Report
-from shuttle.session.cluster import Cluster, ClusterChoice, open_cluster
+from shuttle.session.cluster import Cluster, ClusterChoice, names_existing_cluster, open_cluster
 from shuttle.session.job import OpenJob, open_job
 from shuttle.session.options import JobOptions
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.settings.sort import SortSettings
 from shuttle.shuffle.store import temporary_folder
 from shuttle.sizes import format_size
-from shuttle.sorting.chunks import Chunk, Framing, split
+from shuttle.sorting.chunks import Chunk, Framing, Work
 from shuttle.sorting.layout import plan_layout
 from shuttle.sorting.options import flag
-from shuttle.sorting.plan import FED, FedChunk, Outcome, SortPlan
+from shuttle.sorting.plan import Outcome, SortPlan
 from shuttle.sorting.quoting import whole_chunks
 from shuttle.sorting.request import Request
-from shuttle.sorting.sample import take_sample
+from shuttle.sorting.spool import Spooled
+from shuttle.sorting.tasks import FED, FedChunk, receive
 from shuttle.storage import Buffer, Location
 
 _SAMPLES_PER_PARTITION = 32
@@ -29,35 +32,46 @@ def sort_on_cluster(
     request: Request, choice: ClusterChoice, options: JobOptions
 ) -> tuple[Outcome | None, Report, SortPlan]:
     """The outcome is `None` if the job was detached."""
-    output, framing = request.output, request.format.framing
+    output, format, inputs = request.output, request.format, request.inputs
+    spooled = [each for each in inputs if isinstance(each.source, Spooled)]
+    if spooled and (options.detach or options.resume):
+        raise UsageError(
+            f"--detach and --resume cannot work with {spooled[0].name}: piped and compressed "
+            "input lasts only as long as this command; save it as a plain file first"
+        )
+    folder = None if choice.store is None else Location.parse(choice.store)
+    is_ours = folder and folder.is_local and not names_existing_cluster(choice)
+    if folder and is_ours and not os.path.isdir(folder.path):
+        raise UsageError(f"-T: {choice.store} is not a folder")
     with open_cluster(choice) as cluster:
         settings = request.options.settings(cluster.settings(SortSettings))
-        layout = plan_layout(request.size, settings, cluster.slots, cluster.task_memory)
-        sample = take_sample(request.inputs, framing, _SAMPLES_PER_PARTITION * layout.partitions)
+        block_size = cluster.settings(ShuffleSettings).block_size
+        layout = plan_layout(request.size, settings, cluster.slots, cluster.task_memory, block_size)
+        sample = format.sample(inputs, _SAMPLES_PER_PARTITION * layout.partitions)
         _check_room(request, sample, cluster)
-        sees_inputs = cluster.sees([each.source for each in request.inputs], None)
-        sees_output = not output.is_stream and cluster.sees([], output.location)
-        cut = split if sees_inputs else whole_chunks
-        chunks = list(cut(request.inputs, framing, layout.chunk_size)) or [Chunk(())]
+        files = {e.source.whole if isinstance(e.source, Spooled) else e.source for e in inputs}
+        sees_inputs = cluster.sees(list(files), None)
+        streamed = output.is_stream or not cluster.sees([], output.location)
+        chunks = list(format.split(inputs, layout.chunk_size)) or [Chunk(())]
         with open_job(cluster, identity=_identity(request), options=options) as job:
             plan = SortPlan(
-                chunks=chunks if sees_inputs else _feed(job, chunks, framing),
+                chunks=chunks if sees_inputs else _feed(job, chunks, format.framing),
                 sample=sample,
-                format=request.format,
+                format=format,
                 layout=layout,
                 header=request.header,
-                output=output.location if sees_output else None,
-                replaces_input=output.replaces_input,
+                output=output,
+                streamed=streamed,
             )
-            outcome, report = job.run(plan, take=None if sees_output else output.write)
+            outcome, report = job.run(plan, take=partial(receive, output) if streamed else None)
     return outcome, report, plan
 
 
-def _feed(job: OpenJob, chunks: Sequence[Chunk], framing: Framing) -> list[FedChunk]:
+def _feed(job: OpenJob, chunks: Sequence[Work], framing: Framing) -> list[FedChunk]:
     fed = []
 
     def read() -> Iterator[Buffer]:
-        for chunk in chunks:
+        for chunk in whole_chunks(chunks, framing):
             loaded = chunk.load(framing)
             fed.append(FedChunk(loaded.size, loaded.origins))
             yield loaded.data[: loaded.size]
@@ -76,6 +90,8 @@ def _identity(request: Request) -> Identity:
         facts[f"input {place}"] = (
             f"{source.location} ({source.size} bytes, version {source.version})"
         )
+    if request.output.is_folder:
+        facts["--parts"] = "True"
     return Identity("sort", str(request.output), facts)
 
 
@@ -83,7 +99,7 @@ def _check_room(request: Request, sample: bytes, cluster: Cluster) -> None:
     """Refuse now a sort whose runs cannot fit. An estimate from below, so never a false alarm."""
     if cluster.kind == "existing" or request.format.unique or not sample:
         return
-    needed = request.size
+    needed = request.size // (2 if request.format.rewrites_records else 1)  # only an estimate
     if request.format.integer_text is not None:
         needed = min(needed, needed * 8 * len(sample.split()) // len(sample))
     shuffle = cluster.settings(ShuffleSettings).override(store=cluster.store)

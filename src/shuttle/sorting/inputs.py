@@ -1,31 +1,36 @@
 """The inputs of a sort, each as a file that can be read anywhere and more than once."""
 
-import os
-import shutil
-import stat
-import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from functools import partial
+from typing import Any
 
 from shuttle import storage
-from shuttle.errors import InputError, StoreError
-from shuttle.settings.shuffle import ShuffleSettings
-from shuttle.shuffle.store import temporary_folder
+from shuttle.errors import InputError
 from shuttle.sizes import MIB
+from shuttle.sorting.compression import CODECS, extensions
+from shuttle.sorting.spool import (
+    STANDARD_INPUT,
+    SourceFile,
+    read_stream,
+    spool,
+    standard_input_file,
+)
 from shuttle.storage import Location, Source
-
-STANDARD_STREAM = "-"
 
 
 @dataclass(frozen=True)
 class Input:
-    """A file's records, which begin at `start`. `name` is for messages."""
+    """A file's records, which begin at `start`. `name` is for messages.
+
+    `original` is the file as it was found, which `source` may be the unpacked copy of.
+    """
 
     name: str
     source: Source
     start: int = 0
+    original: Source | None = None
 
     @property
     def size(self) -> int:
@@ -53,61 +58,33 @@ class RecordError(InputError):
 def open_inputs(
     names: Sequence[str], options: Mapping[str, Any] | None, store: str | None, stack: ExitStack
 ) -> list[Input]:
-    """Find each name's files. Streams are copied to scratch files that last as `stack` does."""
+    """Find each name's files. What is piped or compressed is copied, and lasts as `stack` does."""
     # Every name is looked up before any stream is read, so that a typo costs no piped data.
-    found = [(name, _files(name, options)) for name in names]
-    inputs = []
-    for name, sources in found:
-        if sources is None:
-            inputs.append(Input(name, _spool(name, store, stack)))
+    found = [file for name in names for file in _files(name, options)]
+    sources: dict[int, Source] = {}
+    streams, packed = {}, {}
+    for place, (name, source) in enumerate(found):
+        codec = CODECS.get(extensions(name)[1])
+        if source is None and name == STANDARD_INPUT:
+            source = standard_input_file()
+        if source is None:
+            streams[place] = name, partial(read_stream, name, codec)
+        elif codec and source.size:
+            packed[place] = name, partial(codec.read, SourceFile(source), name)
         else:
-            inputs += [
-                Input(str(each.location) if each.relative else name, each) for each in sources
-            ]
-    return inputs
+            sources[place] = source
+    for contents in filter(None, (packed, streams)):
+        copies = spool(list(contents.values()), contents is packed, store, stack)
+        sources.update(zip(contents, copies, strict=True))
+    return [
+        Input(name, sources[place], original=source) for place, (name, source) in enumerate(found)
+    ]
 
 
-def _files(name: str, options: Mapping[str, Any] | None) -> list[Source] | None:
-    if name == STANDARD_STREAM or storage.is_stream(Location.parse(name, options)):
-        return None
-    return storage.find_sources(name, options)
-
-
-def _spool(name: str, store: str | None, stack: ExitStack) -> Source:
-    try:
-        stream = stack.enter_context(
-            open(0, "rb", closefd=False) if name == STANDARD_STREAM else open(name, "rb")  # noqa: SIM115
-        )
-    except OSError as error:
-        raise InputError(f"cannot read {name}: {error.strerror}") from None
-    found = os.fstat(stream.fileno())
-    if stat.S_ISDIR(found.st_mode):
-        raise InputError(f"cannot read {name}: it is a folder")
-    if stat.S_ISREG(found.st_mode) and found.st_blocks and stream.tell() == 0:
-        stream.seek(0, os.SEEK_END)
-        return _as_source(stream)
-    folder = _scratch_folder(store)
-    try:
-        # It has no name, so it is private, and gone even after kill -9.
-        copy = stack.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
-        shutil.copyfileobj(stream, copy, MIB)
-        copy.flush()
-    except OSError as error:
-        raise StoreError(
-            f"cannot copy {name} to {folder}: {error.strerror}; -T names another folder"
-        ) from None
-    return _as_source(copy)
-
-
-def _scratch_folder(store: str | None) -> str:
-    named = ShuffleSettings.load().override(store=store).store
-    location = None if named is None else Location.parse(named)
-    return (location if location and location.is_local else temporary_folder()).path
-
-
-def _as_source(file: BinaryIO) -> Source:
-    descriptors = f"/proc/{os.getpid()}/fd" if os.path.isdir("/proc/self/fd") else "/dev/fd"
-    location = Location.parse(f"{descriptors}/{file.fileno()}")
-    found = storage.file_info(location)
-    assert found is not None
-    return Source(location, found.size, found.version)
+def _files(name: str, options: Mapping[str, Any] | None) -> Iterator[tuple[str, Source | None]]:
+    if name == STANDARD_INPUT or storage.is_stream(Location.parse(name, options)):
+        yield name, None
+        return
+    for source in storage.find_sources(name, options):
+        as_typed = source.location.is_local and not source.relative  # a URL may hold a password
+        yield name if as_typed else str(source.location), source

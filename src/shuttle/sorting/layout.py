@@ -18,7 +18,7 @@ _CHUNK = 32 * MIB  # larger chunks fall out of the cache; smaller ones pay more 
 _MOST_CHUNKS = 512  # beyond this many, chunks grow as far as the memory allows
 _LONE_CHUNK = 192 * MIB  # one thread sorts this in the time that a cluster takes to start and help
 _PARTITION = 256 * MIB
-_LEAST_BLOCK, _MOST_BLOCK = 32 * KIB, 512 * KIB
+_LEAST_BLOCK = 32 * KIB
 _COPIES = 3  # of a chunk in a task: its lots and its run, which keys can make half as large again
 
 
@@ -53,7 +53,9 @@ def fits_one_chunk(size: int, settings: SortSettings, memory: int) -> bool:
     return roomy and size <= (settings.chunk_size or _LONE_CHUNK)
 
 
-def plan_layout(size: int, settings: SortSettings, slots: int, memory: int) -> Layout:
+def plan_layout(
+    size: int, settings: SortSettings, slots: int, memory: int, most_block: int
+) -> Layout:
     """The layout for `size` bytes on `slots` threads, each of which may use `memory`."""
     memory = max(memory, _LEAST_MEMORY)
     chunk_size = settings.chunk_size
@@ -73,7 +75,7 @@ def plan_layout(size: int, settings: SortSettings, slots: int, memory: int) -> L
         chunk_size=chunk_size,
         run_size=max(min(chunk_size * 3 // 2, memory * 3 // 2 // _COPIES), MIB),
         # A block ends with the record that fills it, so leave room for that.
-        block_size=min(max(merge_memory * 7 // 8 // chunks, _LEAST_BLOCK), _MOST_BLOCK),
+        block_size=min(max(merge_memory * 7 // 8 // chunks, _LEAST_BLOCK), most_block),
         partitions=partitions,
         merge_memory=merge_memory,
         batch_size=settings.batch_size,

@@ -1,8 +1,8 @@
 """The options of one sort."""
 
-import codecs
 import dataclasses
 import os
+import typing
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,7 +19,7 @@ _DELIMITER_NAMES = {b"comma": b",", b"semicolon": b";", b"pipe": b"|", b"tab": b
 class OrderOptions(Modifiers):
     """The options that decide what the output holds."""
 
-    key: str | Sequence[str] = ()
+    key: str | int | tuple[str | int, ...] = ()
     field_separator: str | bytes | None = None
     unique: bool = False
     stable: bool = False
@@ -29,14 +29,17 @@ class OrderOptions(Modifiers):
     format: str | None = None
     record_size: int | str | None = None
     key_size: int | str | None = None
-    by: str | int | Sequence[str | int] = ()
+    by: str | int | tuple[str | int, ...] = ()
     no_header: bool = False
     delimiter: str | bytes | None = None
     encoding: str | None = None
+    quotes: bool | None = None
 
     def __post_init__(self) -> None:
+        for each in dataclasses.fields(self):
+            _check_type(each.name, each.type, getattr(self, each.name))
         self.line_keys()
-        if not isinstance(self.header, int) or self.header < 0:
+        if self.header < 0:
             raise UsageError(f"--header takes a number of lines, not {self.header!r}")
         if self.header and self.no_header:
             raise UsageError("give only one of --header and --no-header")
@@ -66,7 +69,7 @@ class OrderOptions(Modifiers):
     def given(self) -> dict[str, object]:
         """The options that were set, by name."""
         values = ((each, getattr(self, each.name)) for each in dataclasses.fields(OrderOptions))
-        return {each.name: value for each, value in values if value not in (each.default, [])}
+        return {each.name: value for each, value in values if value != each.default}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,6 +78,7 @@ class SortOptions(OrderOptions):
 
     merge: bool = False
     check: bool = False
+    parts: bool = False
     chunk_size: int | str | None = None
     batch_size: int | None = None
     buffer_size: int | str | None = None
@@ -101,10 +105,22 @@ class SortOptions(OrderOptions):
         if self.buffer_size is None:
             return None
         if not str(self.buffer_size).endswith("%"):
-            return parse_size(self.buffer_size, bare=KIB)
+            try:
+                return parse_size(self.buffer_size, bare=KIB)
+            except UsageError as error:
+                raise UsageError(f"-S: {error}") from None
         if not (share := str(self.buffer_size)[:-1]).isdecimal():
             raise UsageError(f"-S: {self.buffer_size!r} is not a share; write it like 50%")
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGESIZE") * int(share) // 100
+
+
+def _check_type(name: str, annotation: Any, value: object) -> None:
+    kinds = tuple(typing.get_origin(each) or each for each in typing.get_args(annotation))
+    if not isinstance(value, kinds or annotation):
+        wanted = [kind.__name__ for kind in kinds or [annotation] if kind is not type(None)]
+        raise UsageError(
+            f"{name}= takes {' or '.join(wanted).replace('tuple', 'list')}, not {value!r}"
+        )
 
 
 def _listed(specs: str | int | Sequence[str | int]) -> list[str]:
@@ -113,8 +129,8 @@ def _listed(specs: str | int | Sequence[str | int]) -> list[str]:
 
 def _check_encoding(name: str) -> None:
     try:
-        keeps_ascii = codecs.decode(b'a,"\n', name, "replace") == 'a,"\n'
-    except (LookupError, ValueError, AssertionError):
+        keeps_ascii = b'a,"\n'.decode(name, "replace") == 'a,"\n'
+    except (LookupError, ValueError):
         raise UsageError(f"--encoding {name} is unknown; try utf-8, latin-1 or cp1252") from None
     if not keeps_ascii:
         raise UsageError(f"shuttle does not sort {name}; convert it with: iconv -f {name} -t UTF-8")

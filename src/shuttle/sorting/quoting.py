@@ -4,15 +4,15 @@ After any line break, a file is either inside quotes or outside. So each chunk's
 for both cases, in parallel, and one quick pass over the surveys then finds which case holds.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from shuttle.sizes import format_size
-from shuttle.sorting.chunks import LARGEST_RECORD, Chunk, Findings, Framing, Loaded, Slice, split
-from shuttle.sorting.inputs import Input, RecordError
+from shuttle.sorting.chunks import LARGEST_RECORD, Chunk, Findings, Framing, Loaded, Slice, Work
+from shuttle.sorting.inputs import RecordError
 from shuttle.sorting.kernels.csv import follow_quotes
 
-UNCLOSED = "this quote is never closed; if quotes are plain text in this file, sort it with -t"
+UNCLOSED = "this quote is never closed; if quotes are plain text in this file, give --no-quotes"
 
 
 class Course(NamedTuple):
@@ -76,9 +76,9 @@ def align(chunks: Sequence[Chunk], surveys: Iterable[Survey]) -> list[Chunk]:
     return [Chunk(tuple(slices)) for slices in aligned if slices]
 
 
-def whole_chunks(inputs: Sequence[Input], framing: Framing, size: int) -> Iterator[Chunk]:
+def whole_chunks(chunks: Iterable[Work], framing: Framing) -> Iterable[Work]:
     """Chunks that are ready to load, surveyed by this thread if need be."""
     if framing.delimiter is None:
-        return split(inputs, framing, size)
-    chunks = list(split(inputs, framing, size))
-    return iter(align(chunks, (survey(framing, chunk) for chunk in chunks)))
+        return chunks
+    text = [chunk for chunk in chunks if isinstance(chunk, Chunk)]
+    return align(text, (survey(framing, chunk) for chunk in text))

@@ -3,15 +3,17 @@
 import os
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
 from shuttle.errors import InputError, UsageError
+from shuttle.sorting.compression import extensions
 from shuttle.sorting.formats.base import Format
-from shuttle.sorting.formats.choose import check_options, format_name, open_format
+from shuttle.sorting.formats.choose import by_extension, check_options, format_name, open_format
 from shuttle.sorting.inputs import Input, RecordError, open_inputs
 from shuttle.sorting.options import SortOptions
 from shuttle.sorting.output import Output
-from shuttle.storage import Location
+from shuttle.storage import Location, Source
 
 
 @dataclass(frozen=True)
@@ -23,16 +25,16 @@ class Request:
     format_name: str
     header: bytes
 
-    @property
+    @cached_property
     def size(self) -> int:
         """Bytes of records, headers apart."""
-        return sum(each.size for each in self.inputs)
+        return self.format.size_of(self.inputs)
 
-    def with_line(self, error: RecordError) -> InputError:
-        """`error`, placed by its line."""
+    def placed(self, error: RecordError) -> InputError:
+        """`error`, with its line or row."""
         file = next(each for each in self.inputs if each.name == error.name)
-        line = file.line_at(error.offset, self.format.framing.endings)
-        return InputError(f"{error.name}, line {line}: {error.problem}")
+        unit, number = self.format.place(file, error.offset)
+        return InputError(f"{error.name}, {unit} {number}: {error.problem}")
 
 
 def open_request(
@@ -45,15 +47,35 @@ def open_request(
         raise UsageError(f"extra operand {names[1]!r} not allowed with -c")
     check_options(options)
     location = None if output is None else Location.parse(output, options.storage_options)
-    target = Output(None, True) if options.check else Output.at(location)
+    parts = options.parts or (output or "").endswith("/")
+    target = Output(None, is_stream=True) if options.check else Output.at(location, parts)
+    extension, compression = extensions(location.name if location else "")
+    if compression == ".bgz":
+        raise UsageError(f"{target}: shuttle reads BGZF but writes plain gzip; name it .gz")
     inputs = open_inputs(names, options.storage_options, options.store, stack)
-    if location and any(_same_file(location, each.source.location) for each in inputs):
-        target = Output(location, target.is_stream, replaces_input=True)
     name = format_name(options, inputs)
+    _refuse_conversion(name, target, compression)
+    if not by_extension(f"part{extension}"):
+        extension = extensions(inputs[0].name)[0] if inputs else ""
+    target = replace(
+        target,
+        extension=extension or ".parquet" * (name == "parquet"),
+        compression=compression,
+        replaces_input=any(_same_file(location, each.original) for each in inputs),
+    )
     format, header, bodies = open_format(name, options, inputs)
     return Request(options, bodies, target, format, name, header)
 
 
-def _same_file(one: Location, other: Location) -> bool:
-    local = one.is_local and other.is_local
-    return local and os.path.exists(one.path) and os.path.samefile(one.path, other.path)
+def _refuse_conversion(format: str, output: Output, compression: str) -> None:
+    named = by_extension(str(output))
+    if named and (named == "parquet") != (format == "parquet"):
+        raise UsageError(f"{output} would hold {format}, as a sort does not convert; rename it")
+    if compression and format == "parquet":
+        raise UsageError(f"{output}: Parquet is compressed within; leave out {compression}")
+
+
+def _same_file(output: Location | None, input: Source | None) -> bool:
+    if not (output and input and output.is_local and input.location.is_local):
+        return False
+    return os.path.exists(output.path) and os.path.samefile(output.path, input.location.path)

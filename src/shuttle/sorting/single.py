@@ -1,7 +1,6 @@
 """Work that one thread does best, with no cluster: a lone chunk, `--merge` and `--check`."""
 
 import contextlib
-import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -10,22 +9,25 @@ from shuttle.errors import DisorderError
 from shuttle.jobs import TaskCounts
 from shuttle.kernels.jit import Bytes
 from shuttle.kernels.scratch import Scratch
+from shuttle.session.control import checkpoint
+from shuttle.session.machine import cpu_count
 from shuttle.sizes import KIB, MIB
-from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded
+from shuttle.sorting.chunks import Findings, Loaded
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.entries import Entries, first_disorder
 from shuttle.sorting.layout import Layout
+from shuttle.sorting.output import Part
 from shuttle.sorting.plan import Outcome
 from shuttle.sorting.quoting import whole_chunks
 from shuttle.sorting.request import Request
-from shuttle.sorting.sample import take_sample
 from shuttle.sorting.sorters.base import Sorter, UnfitError, first_fit
 from shuttle.sorting.sorters.entries import EntrySorter, entries_of, packed
 from shuttle.storage import Buffer
 
 _SAMPLES = 128
-_STEP = MIB  # read this much at a time, so that it stays in cache
+_CHUNK = 64 * MIB
+_STEP = MIB  # the most that a merge holds of each input
 
 
 @dataclass(frozen=True)
@@ -37,13 +39,11 @@ class Finished:
 def sort_alone(request: Request, layout: Layout) -> Finished:
     started = time.perf_counter()
     format = request.format
-    chunk = next(whole_chunks(request.inputs, format.framing, request.size), Chunk(()))
-    sample = take_sample(request.inputs, format.framing, _SAMPLES)
-    sorter = first_fit(layout.sorters(format), sample)
+    sorter = first_fit(layout.sorters(format), format.sample(request.inputs, _SAMPLES))
     while True:
         findings = Findings()
         with contextlib.suppress(UnfitError):
-            runs = list(sorter.sort(chunk.pieces(format.framing, findings), 0, []))
+            runs = list(sorter.sort(_read(request.inputs, format, request.size, findings), 0, []))
             if (format := sorter.format.settled(findings, final=True)) == sorter.format:
                 break
         sorter, runs = layout.sorters(format)[-1], []
@@ -63,11 +63,10 @@ def merge_inputs(request: Request, memory: int) -> Finished:
 
     def blocks(file: Input) -> Iterator[Bytes]:
         nonlocal records
-        for chunk in _read([file], format, step):
+        for piece in _read([file], format, step, Findings()):
             # Packed whole before any is given, as the next file reuses the scratch.
-            lots = [(packed(lot), lot.total) for lot in entries_of(format, [chunk], scratch)]
+            lots = [(packed(lot), lot.total) for lot in entries_of(format, [piece], scratch)]
             records += sum(total for _, total in lots)
-            del chunk
             yield from (block for block, _ in lots)
 
     written, size = _write(sorter, [blocks(each) for each in request.inputs], request)
@@ -80,40 +79,37 @@ def check_inputs(request: Request) -> Finished:
     format, _ = _settled(request)
     scratch, previous, records = Scratch(), None, 0
     for file in request.inputs:
-        for chunk in _read([file], format, _STEP):
-            for lot in entries_of(format, [chunk], scratch):
+        for piece in _read([file], format, _CHUNK, Findings()):
+            for lot in entries_of(format, [piece], scratch):
                 follows = previous is None or _follows(lot, previous, format.unique)
                 row = first_disorder(lot, format.unique) if follows else 0
                 if row < lot.total:
-                    _, offset = chunk.locate(int(lot.starts[row]))
-                    raise _disorder(file, offset, lot.record(row), format.framing)
+                    _, offset = piece.locate(int(lot.starts[row]))
+                    unit, number = format.place(file, offset)
+                    place = number if unit == "line" else f"{unit} {number}"
+                    shown = format.shown(lot.record(row))
+                    raise DisorderError(f"{file.name}:{place}: disorder: {shown}")
                 previous = lot.compared(lot.total - 1)
                 records += lot.total
     return Finished(Outcome(records, 0, 0, 0), {"sort": TaskCounts(), "merge": TaskCounts()})
 
 
-def _read(inputs: Sequence[Input], format: Format, step: int) -> Iterator[Loaded]:
-    return (chunk.load(format.framing) for chunk in whole_chunks(inputs, format.framing, step))
+def _read(
+    inputs: Sequence[Input], format: Format, size: int, findings: Findings
+) -> Iterator[Loaded]:
+    for chunk in whole_chunks(format.split(inputs, size), format.framing):
+        for piece in chunk.pieces(format.framing, findings):
+            checkpoint()
+            yield piece
 
 
 def _settled(request: Request) -> tuple[Format, Findings]:
     """The format after a first reading of all the input, where that can change it."""
-    format, scratch, findings = request.format, Scratch(), Findings()
-    for chunk in _read(request.inputs, format, _STEP) if format.is_provisional else ():
-        for _ in entries_of(format, [chunk], scratch):
+    format, findings = request.format, Findings()
+    if format.is_provisional:
+        for _ in entries_of(format, _read(request.inputs, format, _CHUNK, findings), Scratch()):
             pass
-        findings = Findings.joined([findings, chunk.findings])
     return format.settled(findings, final=True), findings
-
-
-def _disorder(file: Input, offset: int, record: bytes, framing: Framing) -> DisorderError:
-    if not framing.endings:
-        return DisorderError(f"{file.name}:{offset // framing.size + 1}: disorder: {record.hex()}")
-    # Numbers may all be on one line, so only their offset tells where one is.
-    place = (
-        file.line_at(offset, framing.endings) if len(framing.endings) == 1 else f"offset {offset}"
-    )
-    return DisorderError(f"{file.name}:{place}: disorder: {os.fsdecode(record[:-1])}")
 
 
 def _follows(lot: Entries, previous: bytes, strict: bool) -> bool:
@@ -123,21 +119,18 @@ def _follows(lot: Entries, previous: bytes, strict: bool) -> bool:
 
 def _write(sorter: Sorter, runs: Sequence[Iterable[Bytes]], request: Request) -> tuple[int, int]:
     """Merge runs into the output. Returns the records and bytes written."""
-    written, size = 0, len(request.header)
+    written = 0
 
     def records() -> Iterator[Buffer]:
-        nonlocal written, size
+        nonlocal written
         for block in sorter.merge(runs, final=True):
             written += block.records
-            size += block.size
             yield block.data
+            checkpoint()
 
-    def buffers() -> Iterator[Buffer]:
-        yield request.header
-        yield from sorter.format.finish(records())
-
-    request.output.write(buffers())
-    return written, size
+    part = Part(sorter.format, request.header, request.output, first=True, last=True)
+    request.output.write([part.buffers(records(), request.options.parallel or cpu_count())], 1)
+    return written, part.size
 
 
 def _one_task(started: float) -> TaskCounts:

@@ -1,22 +1,24 @@
 """What a format does: find records, and turn their keys into order-preserving bytes."""
 
 import codecs
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
 from shuttle.errors import InputError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import Scratch
-from shuttle.sorting.chunks import Findings, Framing, Loaded
+from shuttle.sorting.chunks import Findings, Framing, Loaded, Work, split
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels import entries as kernels
 from shuttle.sorting.kernels.entries import FIELDS, Entries
 from shuttle.sorting.kernels.lines import find_lines
 from shuttle.sorting.keys.encode import KeyColumn
+from shuttle.sorting.sample import take_sample
 from shuttle.storage import Buffer
 
 WHOLE = (1 << 32) - 1
@@ -34,6 +36,9 @@ class IntegerText:
 @dataclass(frozen=True, kw_only=True)
 class Format(ABC):
     """A kind of record and the order to put it in."""
+
+    rewrites_records: ClassVar[bool] = False  # so the output's size is not that of its records
+    enough_memory: ClassVar[int | None] = None  # a default budget above this gains nothing
 
     descending: bool
     unique: bool
@@ -63,9 +68,35 @@ class Format(ABC):
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
         """The records of a prepared chunk, `most` at a time. Each lot is valid until the next."""
 
-    def finish(self, buffers: Iterable[Buffer]) -> Iterable[Buffer]:
-        """The last records of the output, as they are written."""
-        return buffers
+    def size_of(self, inputs: Sequence[Input]) -> int:
+        """About how many bytes the records take in chunks."""
+        return sum(each.size for each in inputs)
+
+    def split(self, inputs: Sequence[Input], size: int) -> Iterator[Work]:
+        """Chunks of about `size` bytes, in input order."""
+        return split(inputs, self.framing, size)
+
+    def sample(self, inputs: Sequence[Input], places: int) -> bytes:
+        """Records from about as many `places` all over the inputs, in input order."""
+        return take_sample(inputs, self.framing, places)
+
+    def place(self, file: Input, offset: int) -> tuple[str, int]:
+        """Where a record is, for people: ("line", 7)."""
+        return "line", file.line_at(offset, self.framing.endings)
+
+    def shown(self, record: bytes) -> str:
+        return os.fsdecode(record[:-1])
+
+    def write(
+        self, records: Iterable[Buffer], header: bytes, first: bool, last: bool
+    ) -> Generator[Buffer, None, Any]:
+        """The bytes of one part of a file. Returns what `trailer` needs to know of it."""
+        yield header if first else b""
+        yield from records
+
+    def trailer(self, summaries: Sequence[Any]) -> bytes:
+        """What follows a file's last part, if the format `rewrites_records`."""
+        return b""
 
 
 class Opened(NamedTuple):

@@ -2,10 +2,10 @@
 
 import importlib
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import NamedTuple
 
 from shuttle.errors import UsageError
+from shuttle.sorting.compression import extensions
 from shuttle.sorting.formats.base import Opened
 from shuttle.sorting.formats.numbers import is_one_line_of_integers
 from shuttle.sorting.inputs import Input
@@ -25,7 +25,7 @@ class _Row(NamedTuple):
 _COMMON = {"format", "reverse", "unique", "stable"}
 _HEADERS = {"header", "header_prefix"}
 _GNU = {"key", "field_separator", "zero_terminated", *LETTERS.values()}
-_DELIMITED = _COMMON | _HEADERS | {"by", "no_header", "delimiter", "encoding"}
+_DELIMITED = _COMMON | _HEADERS | {"by", "no_header", "delimiter", "encoding", "quotes"}
 FORMATS = {
     "lines": _Row("lines", "open_lines", _COMMON | _HEADERS | _GNU),
     "numbers": _Row("numbers", "open_numbers", _COMMON | {"numeric_sort"}),
@@ -33,6 +33,7 @@ FORMATS = {
     "csv": _Row("csv", "open_csv", _DELIMITED, (".csv", ".psv")),
     "tsv": _Row("csv", "open_tsv", _DELIMITED, (".tsv", ".tab")),
     "jsonl": _Row("jsonl", "open_json_lines", _COMMON | {"by"}, (".jsonl", ".ndjson", ".json")),
+    "parquet": _Row("parquet.opening", "open_parquet", _COMMON | {"by"}, (".parquet", ".pq")),
 }
 
 
@@ -49,18 +50,21 @@ def format_name(options: OrderOptions, inputs: Sequence[Input]) -> str:
     if options.format is not None:
         return options.format.lower()
     given = options.given().keys()
-    named = {_by_extension(each.name): each.name for each in inputs if each.size}
+    named = {by_extension(each.name): each.name for each in inputs if each.size}
     fitting = [name for name in named if name and given <= FORMATS[name].takes]
     if not options.by_specs and "jsonl" in fitting:
         fitting.remove("jsonl")  # with no key, its lines are just lines
     if fitting and len(named) > 1 and (len(fitting) > 1 or not _by_options(options)):
         one, other = list(named.values())[:2]
         raise UsageError(f"{one} and {other} seem to be of different formats; give --format")
+    if "parquet" in named:
+        return "parquet"  # also to refuse GNU's flags, as its bytes are never lines
     if fitting:
         return fitting[0]
     if (name := _by_options(options)) == "csv" and given <= FORMATS["jsonl"].takes:
         starts = (bytes(each.source.read(0, 64)).lstrip(b"\xef\xbb\xbf \t\r\n") for each in inputs)
-        return "jsonl" if next(filter(None, starts), b"").startswith(b"{") else name
+        start = next(filter(None, starts), b"")
+        return "jsonl" if start[:1] == b"{" else "parquet" if start[:5] == b"PAR1\x15" else name
     could_be_numbers = len(inputs) == 1 and given <= FORMATS["numbers"].takes
     return "numbers" if could_be_numbers and is_one_line_of_integers(inputs[0]) else name or "lines"
 
@@ -72,8 +76,8 @@ def open_format(name: str, options: OrderOptions, inputs: Sequence[Input]) -> Op
     return opened
 
 
-def _by_extension(file: str) -> str | None:
-    extension = PurePosixPath(file).suffix.lower()
+def by_extension(file: str) -> str | None:
+    extension, _ = extensions(file)
     return next((name for name, row in FORMATS.items() if extension in row.extensions), None)
 
 

@@ -24,23 +24,25 @@ from shuttle.sorting.quoting import UNCLOSED
 
 @dataclass(frozen=True, kw_only=True)
 class Csv(Table):
-    """`columns` has the index of each key's column, out of `width`."""
+    """`columns` has the index of each key's column, out of `width`. `quotes` is as given."""
 
     delimiter: bytes
     ending: bytes
     columns: tuple[int, ...]
     width: int
+    quotes: bool | None
 
     @property
     def framing(self) -> Framing:
-        return Framing(self.ending[-1:], closing=self.ending, delimiter=self.delimiter[0])
+        delimiter = None if self.quotes is False else self.delimiter[0]
+        return Framing(self.ending[-1:], closing=self.ending, delimiter=delimiter)
 
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
-        dialect = self.framing.dialect
+        dialect = kernels.Dialect(self.delimiter[0], self.ending[-1], -(self.quotes is not False))
         distinct = sorted(set(self.columns))
         slots = np.full(self.width, -1)
         slots[distinct] = np.arange(len(distinct))
-        rows = room_for_rows(min(most, chunk.size), len(distinct), scratch)
+        rows = room_for_rows(min(most, chunk.size), len(self.keys), scratch)
         end = 0
         while (start := end) < chunk.size:
             count, blank, end, quotes, beyond = kernels.find_rows(
@@ -57,12 +59,20 @@ class Csv(Table):
                 cells = Cells(chunk.data, rows.begins[first:], rows.ends[first:])
                 if quotes:
                     cells = _unquoted(cells, count, end - start, scratch)
-                columns.append(self._encode(chunk, index, cells, rows, count, scratch))
+                columns.append(self._encode(chunk, index, cells, rows.starts, count, scratch))
             yield self._entries(chunk, rows, count, columns, scratch)
 
     def _check_quotes(self, chunk: Loaded, start: int, end: int, dialect: kernels.Dialect) -> None:
-        if (quote := kernels.first_runaway(chunk.data, start, end, dialect)) >= 0:
+        if (quote := kernels.first_runaway(chunk.data, start, end, dialect, False)) >= 0:
             raise chunk.error(quote, UNCLOSED)
+        # Most TSV is written with no quoting, so two ditto marks must not glue rows together.
+        wary = self.delimiter == b"\t" and self.quotes is None
+        if wary and (quote := kernels.first_runaway(chunk.data, start, end, dialect, True)) >= 0:
+            raise chunk.error(
+                quote,
+                "this quote could be plain text, or open a cell that takes in the next rows; "
+                "give --no-quotes or --quotes",
+            )
 
     def _too_wide(self) -> str:
         name = DELIMITERS.get(self.delimiter, repr(self.delimiter.decode("latin-1")))
@@ -94,7 +104,10 @@ def _open(usual: bytes, options: OrderOptions, inputs: Sequence[Input]) -> Opene
     first: tuple[Input, Head] | None = None
     bodies = []
     for each in inputs:
-        head = read_head(each, options, first[1].delimiter if first else usual)
+        if first and not options.no_header and _starts_alike(each, first[1]):
+            head: Head | None = first[1]  # detecting takes milliseconds, and files can be many
+        else:
+            head = read_head(each, options, first[1].delimiter if first else usual)
         start = each.source.size if head is None else len(head.top)
         bodies.append(dataclasses.replace(each, start=start))
         if head and first:
@@ -122,9 +135,14 @@ def _open(usual: bytes, options: OrderOptions, inputs: Sequence[Input]) -> Opene
         ending=head.ending,
         columns=tuple(columns),
         width=len(head.names),
+        quotes=options.quotes,
     )
     unended = not options.no_header and head.top and not head.top.endswith(head.ending[-1:])
     return Opened(format, head.top + head.ending if unended else head.top, bodies)
+
+
+def _starts_alike(file: Input, head: Head) -> bool:
+    return head.top.endswith(head.ending[-1:]) and file.source.read(0, len(head.top)) == head.top
 
 
 def _require_alike(first: Input, first_head: Head, file: Input, head: Head) -> None:

@@ -6,25 +6,29 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import islice
 from typing import NamedTuple
 
 from shuttle.errors import InputError, UsageError
 from shuttle.sizes import KIB, MIB
 from shuttle.sorting.cells.spec import parse_key
-from shuttle.sorting.formats.columns import matching
+from shuttle.sorting.formats.columns import matching, unknown_column
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.options import OrderOptions
 
 DELIMITERS = {b",": "comma", b";": "semicolon", b"\t": "tab", b"|": "pipe"}
 
 _ROWS = 100  # a header is looked for in this many rows
+_SMALL_NUMBER = 999  # a greater one in `--by` may be a name, such as a year
 _MOST_BYTES = 16 * MIB
 _SEP_LINE = re.compile(rb'"?sep=(.)"?[\r\n]', re.IGNORECASE)  # Excel's way to name the delimiter
 _VALUE = re.compile(r"\W{0,3}\d[\d\W]*(?:[eET][\d\W]+Z?)?")  # a number, a date or a time
+_MISSING = re.compile(r"\W*(?:n/?a|nan|null|none|nil|unknown|missing|tbd)?\W*", re.IGNORECASE)
 
 
 class Row(NamedTuple):
     cells: list[str]
+    start: int
     end: int
 
     @property
@@ -107,8 +111,9 @@ class _Top:
 
     def _rows(self, delimiter: bytes, position: int) -> Iterator[Row]:
         stop = re.escape(delimiter + self.ending[-1:])
-        cell = re.compile(rb'(?:"((?:[^"]|"")*+)")?([^%s]*+)([%s]|\Z)' % (stop, stop))
-        cells: list[str] = []
+        quoted = b"()" if self.options.quotes is False else rb'(?:"((?:[^"]|"")*+)")?'
+        cell = re.compile(rb"%s([^%s]*+)([%s]|\Z)" % (quoted, stop, stop))
+        cells, start = list[str](), position
         whole = len(self.text) == self.file.source.size
         while (cells or position < len(self.text)) and (found := cell.match(self.text, position)):
             quoted, plain, separator = found.groups(b"")
@@ -120,25 +125,25 @@ class _Top:
             cells.append(text.decode(self.options.encoding or "utf-8", "replace"))
             position = found.end()
             if separator != delimiter:
-                yield Row(cells, position)
-                cells = []
+                yield Row(cells, start, position)
+                cells, start = [], position
 
     def _table(self, delimiter: bytes) -> list[Row]:
         """The first rows that say something."""
         filled = (row for row in self._rows(delimiter, self.start) if row.filled)
-        return [row for _, row in zip(range(_ROWS), filled, strict=False)]
+        return list(islice(filled, _ROWS))
 
     def _delimiter(self, usual: bytes) -> bytes:
         """The one that cuts the most rows into the same number of cells."""
-        if named := _SEP_LINE.match(self.text, self.marked[0]):
-            return named[1]
+        if sep_line := _SEP_LINE.match(self.text, self.marked[0]):
+            return sep_line[1]
         scores: dict[bytes, float] = {}
         for delimiter in DELIMITERS:
             rows = self._table(delimiter)
             widths = Counter(len(row.cells) for row in rows if len(row.cells) > 1)
-            named_here = self._named_row(rows)
-            if named_here and len(named_here.cells) > 1:
-                scores[delimiter] = _ROWS + widths[len(named_here.cells)]
+            named = [len(row.cells) for row in self._named_rows(rows) if len(row.cells) > 1]
+            if named:
+                scores[delimiter] = _ROWS + max(widths[width] for width in named)
             elif widths and 2 * widths.total() >= len(rows):
                 scores[delimiter] = max(widths.values()) / len(rows)
         best = [each for each, score in scores.items() if score == max(scores.values())]
@@ -149,39 +154,62 @@ class _Top:
             raise UsageError(f"{self.file.name} could be separated by {choices}; give --delimiter")
         return best[0]
 
-    def _named_row(self, rows: Sequence[Row]) -> Row | None:
-        """The row that has the most of the names in `--by`: of equals, the first with several."""
+    def _named_rows(self, rows: Sequence[Row]) -> list[Row]:
+        """The rows that have the most of the names in `--by`, if any has one."""
+        counts = [sum(bool(matching(name, row.cells)) for name in self._names(row)) for row in rows]
+        return [row for row, count in zip(rows, counts, strict=True) if 0 < count == max(counts)]
 
-        def score(row: Row) -> tuple[int, bool]:
-            names = (_column_of(spec, row.cells) for spec in self.options.by_specs)
-            named = (name for name in names if not name.strip().isdecimal())
-            return sum(bool(matching(name, row.cells)) for name in named), row.filled > 1
-
-        best = max(rows, key=score, default=None)
-        return best if best and score(best)[0] else None
+    def _names(self, row: Row) -> list[str]:
+        """The keys that name a column, rather than count to it."""
+        names = (_column_of(spec, row.cells) for spec in self.options.by_specs)
+        width = max(len(row.cells), _SMALL_NUMBER)
+        return [name for name in names if not (name.strip().isdecimal() and int(name) <= width)]
 
     def _header(self, rows: Sequence[Row], delimiter: bytes) -> Row | None:
         if self.options.header:
-            given = zip(range(self.options.header), self._rows(delimiter, self.start), strict=False)
-            return next(reversed([row for _, row in given]), None)
+            given = list(islice(self._rows(delimiter, self.start), self.options.header))
+            return given[-1] if given else None
         # As in VCF, the names may be on the last of the marked lines.
-        last_marked = self._rows(delimiter, self.marked[-2]) if self.marked[1:] else iter(())
-        if named := self._named_row(
-            [*(row for _, row in zip([0], last_marked, strict=False)), *rows]
-        ):
-            return named
+        last_marked = islice(self._rows(delimiter, self.marked[-2]), 1) if self.marked[1:] else ()
+        if marked := self._named_rows(list(last_marked)):
+            return marked[0]
         widths = Counter(row.filled for row in rows)
         usual_width = max(widths, key=lambda width: (widths[width], width))
-        place = next(i for i, row in enumerate(rows) if row.filled >= usual_width)
-        header, body = rows[place], rows[place + 1 :]
-        names = (_column_of(spec, header.cells) for spec in self.options.by_specs)
-        if all(name.strip().isdecimal() for name in names) and not _is_header(header, body):
-            line = self.text.count(self.ending[-1:], 0, header.end - 1) + 1
-            raise UsageError(
-                f"{self.file.name}: line {line} could be a header or data; give --header {line} to "
-                "keep it on top, or --no-header to sort it, or name a column with --by"
-            )
-        return header
+        first_full = next(row for row in rows if row.filled >= usual_width)
+
+        def heads_rest(row: Row) -> bool:
+            return _is_header(row, [later for later in rows if later.start >= row.end])
+
+        def stands_apart(row: Row) -> bool:
+            return all(other.end != row.start for other in rows)
+
+        named = self._named_rows(rows)
+        if named:
+            # A title or a row of data may hold the name too, so it takes more than that.
+            full = [row for row in named if row.filled >= usual_width]
+            clear = [row for row in full if heads_rest(row) and row != rows[-1]]
+            likely = [row for row in full or named if row == first_full or stands_apart(row)]
+            if clear or likely:
+                return (clear or likely)[0]
+        elif self._names(first_full):
+            return first_full  # whose columns the error about the unknown name will list
+        else:
+            above = rows[: rows.index(first_full)]
+            titled = stands_apart(first_full) or all(len(r.cells) < usual_width for r in above)
+            if titled and heads_rest(first_full):
+                return first_full
+        raise self._doubt(first_full, named)
+
+    def _doubt(self, first_full: Row, named: Sequence[Row]) -> UsageError:
+        line = self.text.count(self.ending[-1:], 0, (named or [first_full])[0].end - 1) + 1
+        if named:
+            names = (n for n in self._names(first_full) if not matching(n, first_full.cells))
+            error = unknown_column(next(names, ""), first_full.cells, self.file.name)
+            return UsageError(f"{error}; if line {line} is the header, give --header {line}")
+        return UsageError(
+            f"{self.file.name}: line {line} could be a header or data; give --header {line} to "
+            "keep it on top, or --no-header to sort it, or name a column with --by"
+        )
 
 
 def _column_of(spec: str, cells: Sequence[str]) -> str:
@@ -197,7 +225,7 @@ def _is_header(first: Row, body: Sequence[Row]) -> bool:
         return False
     for index, name in enumerate(first.cells):
         below = [cell for row in body if (cell := "".join(row.cells[index : index + 1]).strip())]
-        is_missing_value = name.strip().casefold() in ("", "na", "n/a", "nan", "null", "none", "-")
+        is_missing_value = _MISSING.fullmatch(name.strip())
         if below and not is_missing_value and all(_VALUE.fullmatch(cell) for cell in below):
             return True
     return not body

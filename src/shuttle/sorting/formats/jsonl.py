@@ -66,7 +66,7 @@ class JsonLines(Table):
             for index in range(keys):
                 own = slice(index * rows.room, None)
                 cells = Cells(walk.text, rows.begins[own], rows.ends[own], walk.strings[own])
-                columns.append(self._encode(chunk, index, cells, rows, count, scratch))
+                columns.append(self._encode(chunk, index, cells, rows.starts, count, scratch))
             yield self._entries(chunk, rows, count, columns, scratch)
 
     def settled(self, findings: Findings, final: bool) -> Self:

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -67,14 +67,19 @@ class Numbers(Format):
             )
             yield keyed_entries(tokens, [key], [self.descending], scratch)
 
-    def finish(self, buffers: Iterable[Buffer]) -> Iterator[Buffer]:
+    def place(self, file: Input, offset: int) -> tuple[str, int]:
+        return "offset", offset
+
+    def write(
+        self, records: Iterable[Buffer], header: bytes, first: bool, last: bool
+    ) -> Generator[Buffer, None, None]:
         ending = b""
-        for buffer in buffers:
+        for buffer in records:
             if view := as_bytes(buffer):
                 yield ending
                 yield view[:-1]
                 ending = b" "
-        yield ending and b"\n"
+        yield ending and (b"\n" if last else b" ")
 
 
 def open_numbers(options: OrderOptions, inputs: Sequence[Input]) -> Opened:

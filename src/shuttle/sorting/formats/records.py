@@ -24,6 +24,12 @@ class Records(Format):
     def framing(self) -> Framing:
         return Framing(size=self.record_size)
 
+    def place(self, file: Input, offset: int) -> tuple[str, int]:
+        return "record", offset // self.record_size + 1
+
+    def shown(self, record: bytes) -> str:
+        return record.hex()
+
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
         step = most * self.record_size
         for start in range(0, chunk.size, step):

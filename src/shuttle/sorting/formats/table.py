@@ -1,8 +1,8 @@
-"""What CSV and JSON Lines share: keys that are cells, whose spellings a whole column explains."""
+"""What tables share: keys that are cells, whose spellings a whole column explains."""
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Self, TypeVar
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from shuttle.sorting.kernels.csv import Rows
 from shuttle.sorting.kernels.entries import FIELDS, Entries
 from shuttle.sorting.keys.encode import KeyColumn
 
-T = TypeVar("T")
+_MOST_CELLS = 1 << 19  # of keys in one lot, so that a wide table needs no more memory
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Table(Format):
         return dataclasses.replace(self, readings=tuple(readings))
 
     def _encode(
-        self, chunk: Loaded, index: int, cells: Cells, rows: Rows, count: int, scratch: Scratch
+        self, chunk: Loaded, index: int, cells: Cells, starts: Offsets, count: int, scratch: Scratch
     ) -> KeyColumn:
         data, begins, ends = cells.data, cells.begins, cells.ends
         size = int(ends[:count].sum() - begins[:count].sum())
@@ -65,10 +65,10 @@ class Table(Format):
                 key, reading, data, begins, ends, count, size, cells.strings, scratch, name
             )
         except CellError as error:
-            raise chunk.error(int(rows.starts[error.row or 0]), error.problem) from None
+            raise chunk.error(int(starts[error.row or 0]), error.problem) from None
         for kind, row in evidence.items():
             text = data[begins[row] : ends[row]].tobytes().decode(errors="replace")
-            example = Example(text, chunk.locate(int(rows.starts[row])))
+            example = Example(text, chunk.locate(int(starts[row])))
             chunk.findings.spellings.setdefault((index, kind), example)
         return column
 
@@ -79,7 +79,8 @@ class Table(Format):
         return keyed_entries(records, columns, [key.descending for key in self.keys], scratch)
 
 
-def room_for_rows(room: int, keys: int, scratch: Scratch) -> Rows:
+def room_for_rows(most: int, keys: int, scratch: Scratch) -> Rows:
+    room = min(most, _MOST_CELLS // max(keys, 1) + 1)
     return Rows(
         scratch.take("starts", room, np.int64),
         scratch.take("records", FIELDS * room, np.uint32),

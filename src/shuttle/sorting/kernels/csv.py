@@ -25,6 +25,7 @@ _QUOTE, _RETURN, _SPACE, _TAB = b'"\r \t'
 class Dialect(NamedTuple):
     delimiter: int
     ending: int
+    quoting: int  # -1, or 0 if quotes are plain text
 
 
 class Rows(NamedTuple):
@@ -88,10 +89,11 @@ def follow_quotes(data: Bytes, end: int, dialect: Dialect, inside: int) -> tuple
 
 
 @kernel
-def first_runaway(data: Bytes, position: int, end: int, dialect: Dialect) -> int:
+def first_runaway(data: Bytes, position: int, end: int, dialect: Dialect, wary: bool) -> int:
     """The first quote that opens a field of several lines and is closed in mid-field, or -1.
 
     That is how a missing quote looks when a later field's opening quote stands in for it.
+    If `wary`, a field of several lines that holds a delimiter counts too.
     """
     while position < end:
         opened = find(data, position, end, _QUOTE)
@@ -106,6 +108,7 @@ def first_runaway(data: Bytes, position: int, end: int, dialect: Dialect) -> int
         while position < end and get(data, position) in (_SPACE, _RETURN):
             position += 1
         clean = position >= end or get(data, position) in (dialect.delimiter, dialect.ending)
+        clean = clean and not (wary and find(data, opened, closed, dialect.delimiter) < closed)
         if not clean and find(data, opened, closed, dialect.ending) < closed:
             return int(opened)
         position = closed
@@ -138,7 +141,7 @@ def find_rows(
         valid = _before(end, position)
         endings = matches64(data, position, dialect.ending) & valid
         separators = endings | matches64(data, position, dialect.delimiter) & valid
-        quotes = matches64(data, position, _QUOTE) & valid
+        quotes = matches64(data, position, _QUOTE) & valid & dialect.quoting
         closing = within = 0
         if quotes | inside:
             within, closing = _quoted(quotes, separators, inside, may_open)

@@ -54,13 +54,14 @@ class Sorter(ABC):
         return replace(self, format=self.format.settled(loaded.findings, final=False))
 
     def splitters(self, sample: bytes, partitions: int, chunks: int) -> list[Splitter]:
-        """Splitters that cut `sample`, which is in input order, into even partitions."""
+        """Splitters that cut `sample`, which is in input order, into even partitions.
+
+        Equal keys are spread over partitions by which of `chunks` they are in; with 0, never.
+        """
         keys = self._sample_keys(Loaded.of(sample))
         ranked = sorted(range(len(keys)), key=keys.__getitem__, reverse=self._keys_descend)
         rows = [ranked[len(keys) * i // partitions] for i in range(1, partitions if keys else 0)]
-        # To drop repeats, one merge must see them all.
-        spread = 0 if self.format.unique else chunks
-        return [Splitter(keys[row], round(row * spread / len(keys))) for row in rows]
+        return [Splitter(keys[row], round(row * chunks / len(keys))) for row in rows]
 
     @abstractmethod
     def sort(

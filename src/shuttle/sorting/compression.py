@@ -1,0 +1,87 @@
+"""Compressed inputs and outputs, known by their extensions."""
+
+import importlib
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from io import IOBase
+from pathlib import PurePosixPath
+from typing import Any
+
+from shuttle.errors import InputError, ShuttleError
+from shuttle.sizes import MIB
+from shuttle.storage import Buffer
+from shuttle.storage.store import as_bytes
+
+_MEMBER = 4 * MIB  # large enough to compress as well as one stream would
+
+
+@dataclass(frozen=True)
+class Codec:
+    """`module` has `open` and `compress`. Every codec's files may be joined end to end."""
+
+    name: str
+    module: str
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    def read(self, file: IOBase, name: str) -> Iterator[bytes]:
+        """The content of all of a file's members."""
+        try:
+            with importlib.import_module(self.module).open(file) as stream:
+                while data := stream.read(MIB):
+                    yield data
+        except ShuttleError:
+            raise
+        except Exception as error:  # each library has errors of its own
+            raise InputError(f"{name} is cut short, damaged or not {self.name}: {error}") from None
+
+    def write(self, buffers: Iterable[Buffer], threads: int) -> Iterator[bytes]:
+        """Members that hold `buffers`, compressed by `threads` at once."""
+        compress = importlib.import_module(self.module).compress
+        pending: deque[Future[bytes]] = deque()
+        with ThreadPoolExecutor(threads) as pool:
+            for content in _gathered(buffers):
+                pending.append(pool.submit(compress, content, **self.options))
+                if len(pending) > threads:
+                    yield pending.popleft().result()
+            yield from (member.result() for member in pending)
+
+
+_GZIP = Codec("gzip", "zlib_ng.gzip_ng", {"compresslevel": 6, "mtime": 0})
+_ZSTD = Codec(
+    "zstd",
+    "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd",
+    {"options": {201: 1}},  # CompressionParameter.checksum_flag, as the zstd command sets it
+)
+CODECS = {
+    ".gz": _GZIP,
+    ".gzip": _GZIP,
+    ".bgz": _GZIP,
+    ".zst": _ZSTD,
+    ".zstd": _ZSTD,
+    ".bz2": Codec("bz2", "bz2"),
+    ".xz": Codec("xz", "lzma"),
+    ".lz4": Codec("lz4", "lz4.frame", {"content_checksum": True}),
+}
+
+
+def extensions(name: str) -> tuple[str, str]:
+    """A file's extension for its format, and for its compression: ("", ".gz") for `log.gz`."""
+    path = PurePosixPath(name.lower())
+    if path.suffix in CODECS:
+        return PurePosixPath(path.stem).suffix, path.suffix
+    return path.suffix, ""
+
+
+def _gathered(buffers: Iterable[Buffer]) -> Iterator[bytearray]:
+    """The bytes in lots of `_MEMBER`. There is at least one, as an empty file is not valid."""
+    content, given = bytearray(), False
+    for buffer in buffers:
+        content += as_bytes(buffer)
+        if len(content) >= _MEMBER:
+            yield content
+            content, given = bytearray(), True
+    if content or not given:
+        yield content

@@ -1,0 +1,136 @@
+"""The Parquet format."""
+
+import dataclasses
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from shuttle.kernels.jit import Offsets
+from shuttle.kernels.scratch import Scratch
+from shuttle.sizes import GIB
+from shuttle.sorting.cells.spec import CellType, ColumnKey
+from shuttle.sorting.chunks import Framing, Loaded
+from shuttle.sorting.formats.base import bare_entries, keyed_entries
+from shuttle.sorting.formats.parquet import reading
+from shuttle.sorting.formats.parquet.footer import MAGIC, Part, joined_footer
+from shuttle.sorting.formats.parquet.keys import fixed_key
+from shuttle.sorting.formats.parquet.rows import Cells as Rows
+from shuttle.sorting.formats.parquet.rows import RowCodec, plain, text_cells, varies
+from shuttle.sorting.formats.parquet.writing import Writing
+from shuttle.sorting.formats.table import Cells, Table
+from shuttle.sorting.inputs import Input
+from shuttle.sorting.kernels.entries import Entries
+from shuttle.sorting.keys.encode import KeyColumn, encode_column
+from shuttle.sorting.keys.spec import KeyType
+from shuttle.storage import Buffer
+
+_ROWS_A_PLACE = 16
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parquet(Table):
+    """`paths` lead to each key: a column's index, and then those of fields within structs."""
+
+    rewrites_records = True
+    # Its pages must be decoded and encoded anyway, so spilling its runs costs next to nothing more.
+    enough_memory = GIB
+
+    paths: tuple[tuple[int, ...], ...]
+    row_size: int
+    writing: Writing = dataclasses.field(compare=False)
+
+    @property
+    def framing(self) -> Framing:
+        return Framing()
+
+    @property
+    def is_provisional(self) -> bool:
+        return any(key.type in (CellType.NUMBER, CellType.DATE) for key in self.keys)
+
+    def size_of(self, inputs: Sequence[Input]) -> int:
+        return self.row_size * sum(group.rows for group in reading.groups_of(inputs))
+
+    def split(self, inputs: Sequence[Input], size: int) -> Iterator[reading.GroupChunk]:
+        groups, rows = [], 0
+        for group in reading.groups_of(inputs):
+            groups.append(group)
+            if (rows := rows + group.rows) * self.row_size >= size:
+                yield reading.GroupChunk(tuple(groups), self.writing.schema, self.row_size)
+                groups, rows = [], 0
+        if groups:
+            yield reading.GroupChunk(tuple(groups), self.writing.schema, self.row_size)
+
+    def sample(self, inputs: Sequence[Input], places: int) -> bytes:
+        schema, groups = self.writing.schema, list(reading.groups_of(inputs))
+        keys = [schema.names[index] for index in sorted({path[0] for path in self.paths})]
+        return reading.sample_rows(groups, schema, keys, places * _ROWS_A_PLACE) if groups else b""
+
+    def place(self, file: Input, offset: int) -> tuple[str, int]:
+        return "row", offset + 1
+
+    def shown(self, record: bytes) -> str:
+        rows = Rows(Loaded.of(record).data, np.array([0, len(record)]))
+        return ", ".join(str(array[0]) for array in self._key_arrays(rows))
+
+    def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
+        starts = RowCodec(self.writing.schema.types).find(chunk.data, chunk.size).starts
+        for first in range(0, len(starts) - 1, most):
+            rows = Rows(chunk.data, starts[first : first + most + 1])
+            records = bare_entries(*rows, 0, 0, False, scratch)
+            records = records._replace(starts=first + np.arange(records.total))
+            columns, descending = [], []
+            for index, array in enumerate(self._key_arrays(rows)):
+                for column in self._key_columns(chunk, index, array, records.starts, scratch):
+                    columns.append(column)
+                    descending.append(self.keys[index].descending)
+            yield keyed_entries(records, columns, descending, scratch)
+
+    def write(
+        self, records: Iterable[Buffer], header: bytes, first: bool, last: bool
+    ) -> Generator[Buffer, None, Any]:
+        file = self.writing.file(records)
+        if first and last:
+            yield from file
+            return None
+        # This is one part of a file, so it leaves out what opens and ends its own.
+        held, size = next(file).removeprefix(MAGIC), 0
+        yield MAGIC * first
+        for following in file:
+            yield held
+            held, size = following, size + len(held)
+        return Part(size, held[:-8])
+
+    def trailer(self, summaries: Sequence[Any]) -> bytes:
+        return joined_footer(summaries) if len(summaries) > 1 else b""
+
+    def _key_arrays(self, rows: Rows) -> list[pa.Array]:
+        arrays = RowCodec(self.writing.schema.types).decode(rows, [path[0] for path in self.paths])
+        return [
+            plain(pc.struct_field(array, list(path[1:]))) if path[1:] else array
+            for array, path in zip(arrays, self.paths, strict=True)
+        ]
+
+    def _key_columns(
+        self, chunk: Loaded, index: int, array: pa.Array, places: Offsets, scratch: Scratch
+    ) -> Iterator[KeyColumn]:
+        key = self.keys[index]
+        if is_typed(key) or not varies(array.type):
+            yield fixed_key(key, array)
+        if not varies(array.type):
+            return
+        data, starts = text_cells(array.fill_null(b"") if array.null_count else array)
+        begins, ends, count = starts[:-1], starts[1:], len(array)
+        if is_typed(key):
+            size, name = int(starts[-1]), f"key {index}"
+            yield encode_column(KeyType.TEXT, data, begins, ends, count, size, scratch, name)
+        else:
+            yield self._encode(chunk, index, Cells(data, begins, ends), places, count, scratch)
+
+
+def is_typed(key: ColumnKey) -> bool:
+    """Whether a key is in the order that Parquet itself gives its column."""
+    return key.type in (CellType.AUTOMATIC, CellType.TEXT) and not key.nocase

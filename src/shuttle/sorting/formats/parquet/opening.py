@@ -1,0 +1,159 @@
+"""From Parquet files and the keys asked for to the format that sorts them."""
+
+import itertools
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from pyarrow import types
+
+from shuttle.errors import InputError, UsageError
+from shuttle.sorting.cells.reading import Reading
+from shuttle.sorting.cells.spec import CellType, ColumnKey
+from shuttle.sorting.formats.base import Opened
+from shuttle.sorting.formats.columns import column_index, column_keys
+from shuttle.sorting.formats.parquet import reading
+from shuttle.sorting.formats.parquet.format import Parquet, is_typed
+from shuttle.sorting.formats.parquet.rows import RowCodec, plain_type, varies
+from shuttle.sorting.formats.parquet.writing import Writing
+from shuttle.sorting.inputs import Input
+from shuttle.sorting.options import OrderOptions
+
+_CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
+
+
+def open_parquet(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
+    if not inputs:
+        raise InputError("there are no Parquet files among the inputs")
+    schema = _schema(inputs)
+    named = dict(_paths(schema, "", ()))
+    if options.by_specs:
+        keys = column_keys(options.by_specs, list(named), options.reverse)
+        paths = [_path(key.column, named, inputs[0].name) for key in keys]
+    else:
+        scalars = {n: path for n, (path, kind) in named.items() if not types.is_nested(kind)}
+        keys = tuple(ColumnKey(name, descending=options.reverse) for name in scalars)
+        paths = list(scalars.values())
+        if len(scalars) < sum(not types.is_struct(kind) for _, kind in named.values()):
+            raise UsageError(f"{inputs[0].name} has lists, which have no order; give --by")
+    kinds = dict(named.values())
+    keys = tuple(_fitted(key, kinds[path]) for key, path in zip(keys, paths, strict=True))
+
+    group = next(reading.groups_of(inputs), None)
+    columns = next(group.batches(schema, 256)) if group else []
+    row_size = (
+        RowCodec(schema.types).encode(columns, len(columns[0])).starts[-1] // len(columns[0])
+        if columns
+        else 1
+    )
+    codec = (
+        reading.footer(group.file).row_group(group.index).column(0).compression if group else "none"
+    )
+    leaves = _leaves(schema)
+    writing = Writing(
+        schema=schema,
+        compression=_CODECS.get(codec, codec),
+        leaves=leaves,
+        categories={i: c.dictionary for i, c in enumerate(columns) if types.is_dictionary(c.type)},
+        sorted_by=tuple(_sorted_by(keys, paths, schema, leaves)),
+    )
+    format = Parquet(
+        descending=False,
+        unique=options.unique,
+        keys=keys,
+        readings=(Reading.default(False),) * len(keys),
+        paths=tuple(paths),
+        row_size=int(row_size),
+        writing=writing,
+    )
+    return Opened(format, b"", inputs)
+
+
+def _schema(inputs: Sequence[Input]) -> pa.Schema:
+    """The schema that all inputs share, and then any columns in the names of their folders."""
+    schema = reading.open_file(inputs[0]).schema_arrow
+    for each in inputs[1:]:
+        other = reading.open_file(each).schema_arrow
+        if (other.names, other.types) != (schema.names, schema.types):
+            pairs = itertools.zip_longest(other, schema)
+            found, expected = next(p for p in pairs if _described(p[0]) != _described(p[1]))
+            raise InputError(
+                f"the schema of {each.name} differs from that of {inputs[0].name}: "
+                f"it has {_described(found)} in place of {_described(expected)}"
+            )
+        for index, field in enumerate(other):
+            if field.nullable and not schema.field(index).nullable:
+                schema = schema.set(index, field)
+    if repeated := [name for name in schema.names if schema.names.count(name) > 1]:
+        raise InputError(f"{inputs[0].name} has several columns called {repeated[0]!r}")
+    folders = [reading.folder_values(each) for each in inputs]
+    for name in dict.fromkeys(itertools.chain(*folders)):
+        if name not in schema.names:
+            texts = [text for values in folders if (text := values.get(name)) is not None]
+            whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts)
+            schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
+    if not schema.names:
+        raise InputError(f"{inputs[0].name} has no columns")
+    return schema
+
+
+def _described(field: pa.Field | None) -> str:
+    return "no column" if field is None else f"{field.name!r} ({field.type})"
+
+
+_Named = dict[str, tuple[tuple[int, ...], pa.DataType]]
+
+
+def _paths(fields: Iterable[pa.Field], prefix: str, path: tuple[int, ...]) -> Iterator[Any]:
+    """Each column and each field of a struct, as (dotted name, (path, plain type))."""
+    for index, field in enumerate(fields):
+        kind = plain_type(field.type)
+        yield prefix + field.name, ((*path, index), kind)
+        if types.is_struct(kind):
+            yield from _paths(kind, f"{prefix}{field.name}.", (*path, index))
+
+
+def _path(column: str, named: _Named, file: str) -> tuple[int, ...]:
+    # Whole columns first, so that a number counts those.
+    names = sorted(named, key=lambda name: len(named[name][0]) > 1)
+    path, kind = named[names[column_index(column, names, file)]]
+    if types.is_nested(kind):
+        raise UsageError(f"--by {column}: a {kind} has no order; name a column of single values")
+    return path
+
+
+def _fitted(key: ColumnKey, kind: pa.DataType) -> ColumnKey:
+    """Only text is read as the key says. Any other column has one order, that of its type."""
+    if varies(kind):
+        return key
+    if key.type is CellType.TEXT and not types.is_fixed_size_binary(kind):
+        raise UsageError(f"--by {key}: this column holds no text, and sorts by its values")
+    return ColumnKey(key.column, key.descending, key.nulls_first)
+
+
+def _leaves(schema: pa.Schema) -> tuple[tuple[str, ...], ...]:
+    """The paths of each column's leaves, as Arrow will write them."""
+
+    def of(field: pa.Field) -> tuple[str, ...]:
+        sink = pa.BufferOutputStream()
+        pq.write_metadata(pa.schema([field]), sink)
+        return tuple(leaf.path for leaf in pq.read_metadata(sink.getvalue()).schema)
+
+    return tuple(of(f) if types.is_nested(plain_type(f.type)) else (f.name,) for f in schema)
+
+
+def _sorted_by(
+    keys: Sequence[ColumnKey],
+    paths: Sequence[tuple[int, ...]],
+    schema: pa.Schema,
+    leaves: Sequence[Sequence[str]],
+) -> Iterator[tuple[int, bool, bool]]:
+    """Parquet's `sorting_columns`: the keys, up to the first whose order it cannot state."""
+    dotted = {path: name for name, (path, _) in _paths(schema, "", ())}
+    for key, path in zip(keys, paths, strict=True):
+        if not is_typed(key):
+            return
+        leaf = sum(map(len, leaves[: path[0]])) + list(leaves[path[0]]).index(dotted[path])
+        yield leaf, key.descending, key.nulls_first

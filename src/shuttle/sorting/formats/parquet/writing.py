@@ -1,0 +1,115 @@
+"""Writing sorted rows as a Parquet file."""
+
+import io
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from shuttle.sizes import MIB
+from shuttle.sorting.formats.parquet.rows import RowCodec, plain, restored
+from shuttle.storage import Buffer
+
+_ROW_GROUP = 48 * MIB
+_PROBED_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Writing:
+    """`leaves` has the paths of each column's leaves, and `categories` a column's dictionary."""
+
+    schema: Any
+    compression: str
+    leaves: tuple[tuple[str, ...], ...]
+    categories: Mapping[int, Any]
+    sorted_by: tuple[tuple[int, bool, bool], ...]  # leaf, descending, nulls first
+
+    def file(self, records: Iterable[Buffer]) -> Iterator[bytes]:
+        """A whole file. The last bytes given are its footer, and all that follows that."""
+        sink = _Sink()
+        tables = self._tables(records)
+        table = next(tables, None)
+        writer = pq.ParquetWriter(
+            sink,
+            self.schema,
+            compression=self.compression,
+            use_dictionary=self._repeating(table),
+            write_statistics=True,
+            write_page_index=False,  # it would hold offsets that `footer.py` cannot move
+            sorting_columns=[pq.SortingColumn(*each) for each in self.sorted_by] or None,
+        )
+        with writer:
+            while table is not None:
+                writer.write_table(table, row_group_size=len(table))
+                del table
+                yield from sink.drain()
+                table = next(tables, None)
+            yield from sink.drain()
+        yield b"".join(sink.drain())
+
+    def _tables(self, records: Iterable[Buffer]) -> Iterator[pa.Table]:
+        codec = RowCodec(self.schema.types)
+        batches, size = [], 0
+        for buffer in records:
+            data = np.asarray(buffer)
+            batches.append(codec.decode(codec.find(data, len(data))))
+            size += len(data)
+            if size >= _ROW_GROUP:
+                yield self._table(batches)
+                size = 0
+        if batches:
+            yield self._table(batches)
+
+    def _table(self, batches: list[list[pa.Array]]) -> pa.Table:
+        """One row group of all the batches, which it takes."""
+        columns = []
+        for index, kind in enumerate(self.schema.types):
+            arrays = [batch[index] for batch in batches]
+            if index in self.categories:
+                columns.append(_categorical(pa.concat_arrays(arrays), self.categories[index], kind))
+            else:
+                columns.append(pa.chunked_array([restored(array, kind) for array in arrays], kind))
+        batches.clear()
+        return pa.Table.from_arrays(columns, schema=self.schema)
+
+    def _repeating(self, table: pa.Table | None) -> list[str]:
+        """The leaves worth a dictionary. Trying one on distinct values is most of writing them."""
+
+        def repeats(index: int) -> bool:
+            if table is None or index in self.categories:
+                return True
+            values = plain(table[index][:_PROBED_ROWS].combine_chunks())
+            if pa.types.is_nested(values.type) or pa.types.is_float16(values.type):
+                return True
+            return bool(10 * len(values.unique()) < 9 * len(values))
+
+        return [leaf for index, own in enumerate(self.leaves) if repeats(index) for leaf in own]
+
+
+def _categorical(values: pa.Array, categories: pa.Array, kind: pa.DataType) -> pa.Array:
+    """The input's categories come first and in their order, used or not, as pandas needs."""
+    known = pa.concat_arrays([plain(categories), values.drop_null()]).unique()
+    indices = pc.index_in(values, known).cast(kind.index_type)
+    return pa.DictionaryArray.from_arrays(
+        indices, restored(known, kind.value_type), ordered=kind.ordered
+    )
+
+
+class _Sink(io.RawIOBase):
+    def __init__(self) -> None:
+        self._written: list[bytes] = []
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._written.append(bytes(data))
+        return len(data)
+
+    def drain(self) -> list[bytes]:
+        written, self._written = self._written, []
+        return written

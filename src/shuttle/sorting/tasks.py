@@ -1,0 +1,181 @@
+"""What the tasks of a sort do on workers. Each takes what all share, an attempt and its item."""
+
+import itertools
+import struct
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from shuttle.errors import InputError, JobError
+from shuttle.jobs import Attempt
+from shuttle.sorting import quoting
+from shuttle.sorting.chunks import Chunk, Findings, Framing, Loaded, Origin, Work
+from shuttle.sorting.output import Output, Part
+from shuttle.sorting.sorters.base import Block, Sorter, Splitter, UnfitError, first_fit
+from shuttle.storage import Buffer, Receipt, Staged
+from shuttle.storage.store import as_bytes
+
+FED = "input"
+
+# Before each block that streams to the client: its part, and how many parts there are.
+_LABEL = struct.Struct("<II")
+
+
+@dataclass(frozen=True)
+class FedChunk:
+    """A chunk that the client read, and put in the shuffle `FED`."""
+
+    size: int
+    origins: tuple[Origin, ...]
+
+
+class Sorted(NamedTuple):
+    """What a sort task read, and the size of the largest block of each run that it wrote."""
+
+    records: int
+    runs: tuple[int, ...]
+    findings: Findings
+
+
+class Destination(NamedTuple):
+    """An output of `parts` parts. Unless it is `staged`, they stream to the client."""
+
+    output: Output
+    parts: int
+    staged: Staged | None
+
+
+class Range(NamedTuple):
+    partition: int
+    records: int
+    last: bool = False
+
+
+class Merged(NamedTuple):
+    records: int
+    size: int
+    receipt: Receipt | None
+    summary: Any = None
+
+
+def survey_chunk(framing: Framing, _: Attempt, chunk: Chunk) -> quoting.Survey:
+    return quoting.survey(framing, chunk)
+
+
+def choose_splitters(
+    sorters: Sequence[Sorter], guess: bool, cuts: tuple[int, int], _: Attempt, sample: bytes
+) -> tuple[Sorter, list[Splitter]]:
+    """`cuts` are the partitions to make, and the chunks over which a key may be spread."""
+    sorter = first_fit(sorters, sample) if guess else sorters[-1]
+    try:
+        return sorter, sorter.splitters(sample, *cuts)
+    except InputError:
+        return sorter, []  # a sort task will meet the bad record, and can say where it is
+
+
+def sort_chunk(
+    sorter: Sorter, splitters: Sequence[Splitter], attempt: Attempt, chunk: Work | FedChunk
+) -> Sorted | None:
+    """None if the chunk needs another sorter."""
+    findings = Findings()
+
+    def pieces() -> Iterator[Loaded]:
+        if isinstance(chunk, FedChunk):
+            blocks = attempt.reader(FED, attempt.index).blocks()
+            yield from (replace(Loaded.of(b, chunk.origins), findings=findings) for b in blocks)
+            return
+        for piece in chunk.pieces(sorter.format.framing, findings):
+            attempt.advance(piece.size)
+            yield piece
+
+    records, largest = 0, list[int]()
+    try:
+        for run in sorter.sort(pieces(), attempt.index, splitters):
+            attempt.check()
+            for block in run.blocks:
+                _push(attempt, block, len(largest))
+            records += run.records
+            largest.append(max(len(block.data) for block in run.blocks))
+    except UnfitError:
+        return None
+    return Sorted(records, tuple(largest), findings)
+
+
+def merge_batch(
+    sorter: Sorter, shuffle: str, partitions: int, attempt: Attempt, batch: list[tuple[int, int]]
+) -> None:
+    """Merge the runs of `batch`, as (map, run), into one."""
+    maps = range(batch[0][0], batch[-1][0] + 1)
+    for partition in range(partitions):
+        found = attempt.reader(shuffle, partition).runs(maps)
+        runs = [run for run in found if batch[0] <= (run.map, run.run) <= batch[-1]]
+        for block in sorter.merge(runs, final=False):
+            _push(attempt, block._replace(data=block.data.copy(), partition=partition), 0)
+            attempt.advance(block.size)
+
+
+def merge_range(
+    sorter: Sorter, shuffle: str, header: bytes, to: Destination, attempt: Attempt, keys: Range
+) -> Merged:
+    count = 0
+
+    def records() -> Iterator[Buffer]:
+        nonlocal count
+        for block in sorter.merge(attempt.reader(shuffle, keys.partition).runs(), final=True):
+            attempt.advance(block.size)
+            count += block.records
+            yield block.data
+        if not sorter.format.unique:
+            reconcile(keys.records, count)
+
+    part = Part(sorter.format, header, to.output, attempt.index == 0, keys.last)
+    receipt = _deliver(attempt, to, attempt.index, part.buffers(records()))
+    return Merged(count, part.size, receipt, part.summary)
+
+
+def write_trailer(
+    sorter: Sorter, to: Destination, attempt: Attempt, summaries: list[Any]
+) -> Merged:
+    trailer = sorter.format.trailer(summaries)
+    return Merged(0, len(trailer), _deliver(attempt, to, to.parts - 1, [trailer]))
+
+
+def stage_output(output: Output, parts: int, attempt: Attempt, sizes: list[int] | None) -> Staged:
+    return output.stage(attempt.id, parts, sizes)
+
+
+def publish(staged: Staged, durable: bool, _: Attempt, receipts: list[Receipt]) -> None:
+    staged.publish(receipts, durable)
+
+
+def abort(staged: Staged) -> None:
+    staged.abort()
+
+
+def receive(output: Output, blocks: Iterator[Buffer]) -> None:
+    """On the client, write the parts that streamed to it."""
+    views = map(as_bytes, blocks)
+    first = next(views)
+    parts = itertools.groupby(itertools.chain([first], views), _LABEL.unpack_from)
+    count = _LABEL.unpack_from(first)[1]
+    output.write(((view[_LABEL.size :] for view in part) for _, part in parts), count)
+
+
+def reconcile(expected: int, found: int) -> None:
+    if found != expected:
+        raise JobError(f"{expected} records went in and {found} came out, so nothing is published")
+
+
+def _deliver(
+    attempt: Attempt, to: Destination, part: int, buffers: Iterable[Buffer]
+) -> Receipt | None:
+    if to.staged:
+        return to.staged.write_part(part, attempt.id, buffers)
+    for buffer in itertools.chain([b""], buffers):  # an empty part is still a part
+        attempt.writer.write(attempt.index, _LABEL.pack(part, to.parts) + as_bytes(buffer))
+    return None
+
+
+def _push(attempt: Attempt, block: Block, run: int) -> None:
+    data, records, size, partition = block
+    attempt.writer.write(partition, data, run=run, records=records, size=size)
