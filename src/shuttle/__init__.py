@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from shuttle.errors import ShuttleError
 
 if TYPE_CHECKING:
+    from shuttle.graphs.api import open_shuffle
     from shuttle.plugin import install
     from shuttle.session.background import Job
     from shuttle.sorting.api import sort
@@ -14,7 +15,16 @@ if TYPE_CHECKING:
     from shuttle.transfer.report import CopyReport
 
 __version__ = "0.1.0"
-__all__ = ["CopyReport", "Job", "ShuttleError", "SortReport", "copy", "install", "sort"]
+__all__ = [
+    "CopyReport",
+    "Job",
+    "ShuttleError",
+    "SortReport",
+    "copy",
+    "install",
+    "open_shuffle",
+    "sort",
+]
 
 # Imported on first use, so that each command pays only for the libraries that it needs.
 _HOMES = {
@@ -23,6 +33,7 @@ _HOMES = {
     "SortReport": "shuttle.sorting.report",
     "copy": "shuttle.transfer.api",
     "install": "shuttle.plugin",
+    "open_shuffle": "shuttle.graphs.api",
     "sort": "shuttle.sorting.api",
 }
 

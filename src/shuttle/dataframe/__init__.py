@@ -1,0 +1,29 @@
+"""`shuffle_method="shuttle"` for Dask's dataframes and bags; docs/dataframes.md explains it.
+
+`expressions` makes the graph and `exchange` has its tasks. They turn a frame's `columns` into
+blocks and back with the `kernels`.
+"""
+
+import importlib.util
+import warnings
+
+METHOD = "shuttle"
+
+
+def enable() -> None:
+    """Teach this process's Dask the method. Nothing changes for the other methods."""
+    from shuttle.dataframe import bags
+    from shuttle.internals import dataframe as seams
+
+    seams.route_bags(METHOD, bags.groupby)
+    if importlib.util.find_spec("pandas"):
+        try:
+            seams.route_frames(METHOD, _lower)
+        except (ImportError, AttributeError) as error:  # sorting and copying work all the same
+            warnings.warn(str(seams.moved(error)), stacklevel=3)
+
+
+def _lower(shuffle: object) -> object:
+    from shuttle.dataframe.expressions import lower
+
+    return lower(shuffle)

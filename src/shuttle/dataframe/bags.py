@@ -1,0 +1,61 @@
+"""`Bag.groupby` through the shuffle service."""
+
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dask.base import tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import Task, TaskRef
+from distributed.protocol.pickle import dumps
+from tlz import groupby as group  # type: ignore[import-untyped]
+
+from shuttle.graphs.tasks import Source, Ticket, barrier_task, run_map, run_reducer
+from shuttle.shuffle.access import Writer
+
+Groups = list[tuple[Any, list[Any]]]
+
+
+def groupby(bag: Any, grouper: Any, partitions: int | None) -> Any:
+    partitions = partitions or bag.npartitions
+    token = tokenize(bag, grouper, partitions)
+    maps = [(f"shuttle-map-{token}", map) for map in range(bag.npartitions)]
+    barrier, name = f"shuttle-barrier-{token}", f"shuttle-groupby-{token}"
+    tasks = [
+        *(
+            Task(k, _write, TaskRef((bag.name, k[1])), grouper, token, k[1], partitions)
+            for k in maps
+        ),
+        barrier_task(barrier, token, partitions, maps),
+        *(
+            Task((name, p), _read, TaskRef(barrier), p, _data_producer=True)
+            for p in range(partitions)
+        ),
+    ]
+    layer: Any = {task.key: task for task in tasks}
+    return type(bag)(HighLevelGraph.from_collections(name, layer, [bag]), name, partitions)
+
+
+def _write(
+    items: Iterable[Any], grouper: Callable[[Any], Any], name: str, map: int, partitions: int
+) -> None:
+    def write(writer: Writer) -> None:
+        shares: defaultdict[int, Groups] = defaultdict(list)
+        for key, members in group(grouper, items).items():
+            shares[int(tokenize(key), 16) % partitions].append((key, members))
+        for partition, groups in shares.items():
+            writer.write(partition, dumps(groups))
+
+    run_map(name, map, write)
+
+
+def _read(ticket: Ticket, partition: int) -> Groups:
+    def read(source: Source) -> Groups:
+        groups: defaultdict[Any, list[Any]] = defaultdict(list)
+        for block in source.reader(partition).blocks():
+            for key, members in pickle.loads(block.data):
+                groups[key] += members
+        return list(groups.items())
+
+    return run_reducer(ticket, partition, read)

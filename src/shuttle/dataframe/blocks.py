@@ -1,0 +1,140 @@
+"""Frames to blocks and back."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from pandas.api.internals import create_dataframe_from_blocks
+
+from shuttle.dataframe import kernels
+from shuttle.dataframe.columns import codec_for
+from shuttle.dataframe.kernels import HEADER, WORD, Places
+from shuttle.kernels.jit import Bytes, Words
+from shuttle.sizes import KIB, MIB
+
+# A piece should stay in the cache while it is scattered, checksummed and written; but each piece
+# adds a block to every partition, and small blocks are slow to read.
+_PIECE = 8 * MIB
+_SMALLEST_BLOCK = 32 * KIB
+_LARGEST_PIECE = 64 * MIB
+
+
+class Piece(NamedTuple):
+    """Some rows of a frame: `rows[p]` of them are in the block `data[edges[p] : edges[p + 1]]`."""
+
+    data: Bytes
+    edges: Words
+    rows: Words
+
+
+class Batch(NamedTuple):
+    """Blocks that begin at `starts` in `data`."""
+
+    data: Bytes
+    starts: Words
+
+    @property
+    def rows(self) -> Words:
+        return self.data.view(np.int64)[self.starts // WORD]
+
+    @property
+    def schemas(self) -> Words:
+        return self.data.view(np.int64)[self.starts // WORD + 1]
+
+
+def template_of(frame: Any, keep_index: bool) -> Any:
+    """All of `frame` but its rows."""
+    template = frame.iloc[np.empty(0, np.intp)]
+    if not keep_index:
+        template.index = pd.RangeIndex(0)
+    elif isinstance(template.index, pd.MultiIndex):
+        template.index = template.index.remove_unused_levels()
+    elif isinstance(template.index, pd.RangeIndex):  # which in a template stands for no index
+        template.index = pd.Index([], np.int64, name=template.index.name)
+    return template
+
+
+def are_alike(template: Any, other: Any) -> bool:
+    """Whether blocks made for one template can be read with the other."""
+    dtypes = ([column.dtype for column in _columns(each, True)] for each in (template, other))
+    return (
+        type(template.index) is type(other.index)
+        and template.index.names == other.index.names
+        and template.columns.identical(other.columns)
+        and all(map(_same_dtype, *dtypes))
+    )
+
+
+def _same_dtype(one: Any, other: Any) -> bool:
+    if type(one) is not type(other) or one != other:
+        return False
+    # pandas calls unordered categories equal in any order, but their codes then differ.
+    return not isinstance(one, pd.CategoricalDtype) or one.categories.identical(other.categories)
+
+
+def pack(
+    frame: Any, keep_index: bool, schema: int, places: Places, partitions: int
+) -> Iterator[Piece]:
+    """Each row of `frame`, in a block of the partition in `places`, in the order they came."""
+    columns = _columns(frame, keep_index)
+    codecs = [codec_for(column) for column in columns]
+    size = min(max(_PIECE, partitions * _SMALLEST_BLOCK), _LARGEST_PIECE)
+    pieces = max(1, -(-sum(column.nbytes for column in columns) // size))
+    step = max(1, -(-len(frame) // pieces))
+    for start in range(0, len(frame), step):
+        some = kernels.frozen(places[start : start + step])
+        rows = np.zeros(partitions, np.int64)
+        kernels.count_rows(some, rows)
+        lanes = [
+            lane
+            for codec, column in zip(codecs, columns, strict=True)
+            for lane in codec.pack(column[start : start + step], some, rows)
+        ]
+        present = rows > 0
+        edges = np.zeros(partitions + 1, np.int64)
+        np.cumsum(sum((lane.sizes for lane in lanes), HEADER * present), out=edges[1:])
+        # Arrow's allocator hands out warm pages. Zeroing keeps stale memory out of the padding.
+        data = np.frombuffer(pa.allocate_buffer(edges[-1]), np.uint8)
+        words, headers = data.view(np.int64), edges[:-1][present] // WORD
+        at = edges[:-1] + HEADER * present
+        for lane in lanes:
+            words[(at + lane.sizes)[lane.sizes > 0] // WORD - 1] = 0
+            lane.fill(data, at)
+        words[headers], words[headers + 1] = rows[present], schema
+        yield Piece(data, edges, rows)
+
+
+def unpack(template: Any, rows: int, batches: Iterable[Batch]) -> Any:
+    """The frame like `template` whose `rows` rows are in `batches`."""
+    index = template.index
+    keep_index = not isinstance(index, pd.RangeIndex)
+    builders = [codec_for(column).builder(rows) for column in _columns(template, keep_index)]
+    for batch in batches:
+        at, counts = batch.starts + HEADER, batch.rows
+        for builder in builders:
+            builder.add(batch.data, at, counts)
+    arrays = [builder.finish() for builder in builders]
+    width = len(template.columns)
+    levels = [pd.Index(a, a.dtype, copy=False, tupleize_cols=False) for a in arrays[width:]]
+    if isinstance(index, pd.MultiIndex):
+        index = pd.MultiIndex.from_arrays(levels, names=index.names)
+    else:
+        index = levels[0].rename(index.name) if keep_index else pd.RangeIndex(rows)
+    blocks = [
+        (array[np.newaxis] if isinstance(array, np.ndarray) else array, np.array([place]))
+        for place, array in enumerate(arrays[:width])
+    ]
+    frame = create_dataframe_from_blocks(blocks, index, template.columns.copy())
+    if type(template) is not pd.DataFrame:
+        frame = template._constructor(frame)
+    return frame.__finalize__(template)
+
+
+def _columns(frame: Any, keep_index: bool) -> list[Any]:
+    """The arrays of the columns, and then of the index's levels."""
+    columns = [column for _, column in frame.items()]
+    if keep_index:
+        columns += (frame.index.get_level_values(i) for i in range(frame.index.nlevels))
+    return [c.to_numpy() if isinstance(c.dtype, np.dtype) else c.array for c in columns]

@@ -1,0 +1,101 @@
+"""The expressions that stand in for one of Dask's shuffles: maps, a barrier, reducers.
+
+Maps and reducers are blockwise, so Dask fuses each with its neighbours into one task. A source
+partition then never waits in a worker's memory, and a join reads both its sides where it runs.
+"""
+
+import functools
+from typing import Any
+
+from dask.task_spec import Task, TaskRef
+from dask.typing import Key
+
+from shuttle.dataframe import exchange, placement
+from shuttle.graphs.tasks import barrier_task
+from shuttle.internals.expressions import (
+    AssignPartitioningIndex,
+    Blockwise,
+    BlockwiseIO,
+    Expr,
+    FindDivisions,
+    Fused,
+    PartitionsFiltered,
+)
+
+
+def lower(shuffle: Any) -> Any:
+    """What replaces Dask's abstract `shuffle`, whose frame has a column of partition numbers."""
+    frame, column = shuffle.frame, shuffle.partitioning_index
+    if type(frame) is AssignPartitioningIndex:
+        frame = HashKeys(*frame.operands)
+    elif any(type(operand) is FindDivisions for operand in frame.operands):
+        frame = type(frame)(
+            *(SearchKeys(*o.operands) if type(o) is FindDivisions else o for o in frame.operands)
+        )
+    maps = ShuttleMap(frame, column, shuffle.npartitions_out, shuffle.ignore_index)
+    meta = frame._meta.drop(columns=column)
+    return ShuttleRead(
+        ShuttleBarrier(maps),
+        meta.reset_index(drop=True) if shuffle.ignore_index else meta,
+        shuffle.npartitions_out,
+        shuffle.unique_partition_mapping_columns_from_shuffle,
+    )
+
+
+class HashKeys(AssignPartitioningIndex):
+    operation = staticmethod(placement.hash_keys)
+
+
+class SearchKeys(FindDivisions):
+    operation = staticmethod(placement.search_keys)
+
+
+class ShuttleMap(Blockwise):
+    _parameters = ["frame", "column", "partitions_out", "ignore_index"]  # noqa: RUF012
+
+    @functools.cached_property
+    def _meta(self) -> Any:
+        return self.frame._meta
+
+    def _task(self, name: Key, index: int) -> Task:
+        frame = TaskRef((self.frame._name, index))
+        return Task(name, exchange.write_frame, frame, self._name, index, *self.operands[1:])
+
+
+class ShuttleBarrier(Expr):
+    _parameters = ["frame"]  # noqa: RUF012
+    _meta = None
+
+    def _divisions(self) -> tuple[None, None]:
+        return None, None
+
+    def _task(self, name: Key, index: int) -> Task:
+        maps = self.frame
+        keys = [(maps._name, map) for map in range(maps.npartitions)]
+        while isinstance(maps, Fused):
+            maps = maps.exprs[0]
+        return barrier_task(name, maps._name, exchange.with_schemas(maps.partitions_out), keys)
+
+
+class ShuttleRead(PartitionsFiltered, BlockwiseIO):
+    _parameters = ["barrier", "meta", "partitions_out", "keys", "_partitions"]  # noqa: RUF012
+    _defaults = {"_partitions": None}  # noqa: RUF012
+
+    @functools.cached_property
+    def _meta(self) -> Any:
+        return self.operand("meta")
+
+    @functools.cached_property
+    def unique_partition_mapping_columns_from_shuffle(self) -> Any:
+        return self.operand("keys")
+
+    def _divisions(self) -> tuple[None, ...]:
+        return (None,) * int(self.partitions_out + 1)
+
+    def _broadcast_dep(self, dep: Expr) -> bool:
+        return True
+
+    def _filtered_task(self, name: Key, index: int) -> Task:
+        # As a producer of data it waits in the scheduler's queue, for whichever worker is free.
+        ticket, partitions = TaskRef((self.barrier._name, 0)), self.partitions_out
+        return Task(name, exchange.read_frame, ticket, index, partitions, _data_producer=True)

@@ -1,0 +1,119 @@
+"""Shuffles of a user's own bytes or Arrow tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Self
+
+from distributed import Client, Worker, get_worker
+
+from shuttle import rpc
+from shuttle.errors import ClusterError, UsageError
+from shuttle.graphs.tasks import COORDINATOR, NOT_INSTALLED
+from shuttle.shuffle import Shuffle
+from shuttle.shuffle.access import Writer, open_reader, open_writer
+from shuttle.shuffle.blocks import Buffer, as_bytes
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+
+def open_shuffle(client: Client, *, maps: int, partitions: int) -> Any:
+    """A new `OpenShuffle` on the cluster of `client`. Await this if `client` is async.
+
+    It lasts until it is closed, or until `client` is.
+    """
+    for name, count in (("maps", maps), ("partitions", partitions)):
+        if not isinstance(count, int) or count < 1:
+            raise UsageError(f"{name} must be a whole number of at least 1, not {count!r}")
+
+    async def begin() -> OpenShuffle:
+        try:
+            shuffle = await _coordinator(client).ask("open", client.id, maps, partitions)
+        except rpc.UnknownEndpointError:
+            raise ClusterError(NOT_INSTALLED) from None
+        return OpenShuffle(shuffle, client)
+
+    return client.sync(begin)
+
+
+class OpenShuffle:
+    """Pass it to tasks. Writing and reading block, and also work where it was opened."""
+
+    def __init__(self, shuffle: Shuffle, client: Client | None = None) -> None:
+        self.maps = shuffle.maps
+        self.partitions = shuffle.partitions
+        self._shuffle = shuffle
+        self._client = client
+
+    @contextmanager
+    def writer(self, map: int) -> Iterator[MapWriter]:
+        """An attempt of `map`, committed when the block ends without an error. The first wins."""
+        writer = open_writer(self._host(), self._shuffle, map)
+        try:
+            yield MapWriter(writer)
+            writer.commit()
+        finally:
+            writer.abort()
+
+    def read(self, partition: int) -> Iterator[bytes]:
+        """What each `write` gave to `partition`, by map and then in order. Needs all commits."""
+        reader = open_reader(self._host(), self._shuffle, partition)
+        return (block.tobytes() for block in reader.blocks())
+
+    def read_table(self, partition: int) -> pa.Table | None:
+        """The tables of `partition` as one, in the order of `read`; None if it got none."""
+        import pyarrow as pa
+
+        try:
+            tables = [pa.ipc.open_stream(block).read_all() for block in self.read(partition)]
+            return pa.concat_tables(tables, promote_options="default") if tables else None
+        except (pa.ArrowException, OSError) as error:
+            raise UsageError(f"partition {partition} is not one Arrow table: {error}") from None
+
+    def close(self) -> Any:
+        """Delete the data. Await this if the client is async."""
+        if self._client is None:
+            raise UsageError("only the client that opened a shuffle can close it")
+        return self._client.sync(_coordinator(self._client).ask, "close", self._shuffle.id)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OpenShuffle, (self._shuffle,)
+
+    def __dask_tokenize__(self) -> str:
+        return self._shuffle.id
+
+    def _host(self) -> Worker | Client:
+        with suppress(ValueError):
+            return get_worker()
+        if self._client is None:
+            raise UsageError("a shuffle can be used only in a task, or where it was opened")
+        return self._client
+
+
+class MapWriter:
+    def __init__(self, writer: Writer) -> None:
+        self._writer = writer
+
+    def write(self, partition: int, data: Buffer) -> None:
+        """Add bytes to `partition`. The caller may reuse `data` afterwards."""
+        self._writer.write(partition, data if isinstance(data, bytes) else as_bytes(data).copy())
+
+    def write_table(self, partition: int, table: pa.Table | pa.RecordBatch) -> None:
+        import pyarrow as pa
+
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_stream(sink, table.schema) as stream:
+            stream.write(table)
+        self._writer.write(partition, memoryview(sink.getvalue()), records=table.num_rows)
+
+
+def _coordinator(client: Client) -> rpc.Ref:
+    return rpc.node(client).ref(rpc.SCHEDULER, COORDINATOR)

@@ -1,0 +1,88 @@
+"""Where shuttle hooks into Dask's dataframes and bags, which have no public way to add a shuffle.
+
+Each hook hands every other method straight to Dask's own code.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import dask
+
+from shuttle.errors import UsageError
+
+_PARAMETERS = {
+    "Shuffle": "frame partitioning_index npartitions_out ignore_index method options "
+    "index_shuffle original_partitioning_index",
+    "AssignPartitioningIndex": "frame partitioning_index index_name npartitions_out meta "
+    "index_shuffle",
+    "_SetPartitionsPreSetIndex": "frame new_divisions ascending na_position",
+}
+
+
+def moved(what: object) -> UsageError:
+    return UsageError(
+        f"shuttle cannot shuffle dataframes with Dask {dask.__version__}, whose internals differ "
+        f"from those it was tested with ({what}); upgrade dask-shuttle, or use another method"
+    )
+
+
+def _asks_for(method: str, given: object) -> bool:
+    return bool((given or dask.config.get("dataframe.shuffle.method", None)) == method)
+
+
+@functools.cache
+def route_bags(method: str, groupby: Callable[[Any, Any, int | None], Any]) -> None:
+    from dask.bag import Bag
+
+    original = Bag.groupby
+    signature = inspect.signature(original)
+
+    @functools.wraps(original)
+    def routed(*args: Any, **kwargs: Any) -> Any:
+        given = signature.bind(*args, **kwargs).arguments
+        if given.get("method") is None and _asks_for(method, given.get("shuffle")):
+            return groupby(given["self"], given["grouper"], given.get("npartitions"))
+        return original(*args, **kwargs)
+
+    setattr(Bag, "groupby", routed)  # noqa: B010
+
+
+@functools.cache
+def route_frames(method: str, lower: Callable[[Any], Any]) -> None:
+    """Have `lower` turn each abstract shuffle that asks for `method` into an expression."""
+    from dask.dataframe.dask_expr import _merge, _shuffle
+
+    original = _shuffle.Shuffle._lower
+    meta, broadcasts = _shuffle.ShuffleBase._meta.func, _merge.Merge.is_broadcast_join.func
+
+    def routed(self: Any) -> Any:
+        if not _asks_for(method, self.method):
+            return original(self)
+        for name, parameters in _PARAMETERS.items():
+            if getattr(getattr(_shuffle, name, None), "_parameters", None) != parameters.split():
+                raise moved(f"{name} has changed")
+        try:
+            return lower(self)
+        except ImportError as error:
+            raise moved(error) from error
+
+    def as_with_tasks(function: Callable[[Any], Any], parameter: str) -> Callable[[Any], Any]:
+        def answer(self: Any) -> Any:
+            if _asks_for(method, getattr(self, parameter, "")):
+                return function(self.substitute_parameters({parameter: "tasks"}))
+            return function(self)
+
+        return answer
+
+    setattr(_shuffle.Shuffle, "_lower", routed)  # noqa: B010
+    # Dask broadcasts joins, and drops an ignored index, only for methods that it knows.
+    _cache_on(_merge.Merge, "is_broadcast_join", as_with_tasks(broadcasts, "shuffle_method"))
+    _cache_on(_shuffle.ShuffleBase, "_meta", as_with_tasks(meta, "method"))
+
+
+def _cache_on(owner: type, name: str, function: Callable[[Any], Any]) -> None:
+    cached = functools.cached_property(function)
+    cached.__set_name__(owner, name)
+    setattr(owner, name, cached)

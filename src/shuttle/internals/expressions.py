@@ -1,0 +1,18 @@
+"""The private classes of Dask's query planner that shuttle's own expressions build on."""
+
+from dask.dataframe.core import _concat as concat
+from dask.dataframe.dask_expr._expr import Blockwise, Expr, Fused, PartitionsFiltered
+from dask.dataframe.dask_expr._shuffle import AssignPartitioningIndex
+from dask.dataframe.dask_expr._shuffle import _SetPartitionsPreSetIndex as FindDivisions
+from dask.dataframe.dask_expr.io import BlockwiseIO
+
+__all__ = [
+    "AssignPartitioningIndex",
+    "Blockwise",
+    "BlockwiseIO",
+    "Expr",
+    "FindDivisions",
+    "Fused",
+    "PartitionsFiltered",
+    "concat",
+]

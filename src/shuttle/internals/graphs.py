@@ -1,0 +1,111 @@
+"""Changes to the scheduler's task graph, for which Dask has no public hooks."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from dask.task_spec import DataNode
+from dask.typing import Key
+from distributed import Scheduler
+from distributed.scheduler import _cull
+from distributed.spans import SpanMetadata
+
+Graph = dict[Key, Any]
+
+# Dask forgets this client's tasks as soon as they finish or fail.
+_OWNER = "fire-and-forget"
+
+
+def edit_new_graphs(scheduler: Scheduler, edit: Callable[[Graph], bool]) -> Callable[[], None]:
+    """Let `edit` change each graph just before its tasks are made, and say whether it did.
+
+    `SchedulerPlugin.update_graph` comes too late: by then, Dask has warned about every task whose
+    dependencies were cut. Gives the function that ends this.
+    """
+    generate = scheduler._generate_taskstates
+
+    def edited(keys: set[Key], dsk: Graph, computation: Any) -> Any:
+        return generate(keys, _cull(dsk, keys) if edit(dsk) else dsk, computation)
+
+    setattr(scheduler, "_generate_taskstates", edited)  # noqa: B010
+    return lambda: setattr(scheduler, "_generate_taskstates", generate)
+
+
+def gate(key: Key, value: object, after: Iterable[Key]) -> DataNode:
+    """A task that gives `value` once the tasks `after` are done, or have been `cut` from it."""
+    node = DataNode(key, value)
+    node._dependencies = frozenset(after)
+    return node
+
+
+def cut(scheduler: Scheduler, gate: Key, key: Key, *, finishing: bool) -> None:
+    """Stop `gate` from needing `key`, now or ever. Dask forgets what only that task needed.
+
+    A task that is `finishing` may do so, for the sake of Dask's statistics, but never starts again.
+    """
+    waiter, task = scheduler.tasks.get(gate), scheduler.tasks.get(key)
+    if waiter is None or task is None or task not in waiter.dependencies:
+        return
+    waiter.dependencies.remove(task)
+    task.dependents.remove(waiter)
+    (task.waiters or set()).discard(waiter)
+    changes: dict[Key, Any] = {}
+    if waiter.waiting_on and task in waiter.waiting_on:
+        waiter.waiting_on.remove(task)
+        if not waiter.waiting_on and waiter.state == "waiting":
+            changes[gate] = "processing"
+    if not task.dependents and not task.who_wants:
+        if finishing and task.state == "processing":
+            task.has_lost_dependencies = True  # Dask then forgets it rather than run it again
+        else:
+            changes[key] = "forgotten"
+    _apply(scheduler, changes)
+
+
+def revive(scheduler: Scheduler, key: Key) -> None:
+    """Undo `cut` for a task that was still finishing when a new graph came to need it."""
+    task = scheduler.tasks.get(key)
+    if task is not None and not task.dependents and task.state == "processing":
+        task.has_lost_dependencies = False
+
+
+def run_again(scheduler: Scheduler, key: Key) -> None:
+    """Drop the result of a task, so that it runs again if it is needed."""
+    if key in scheduler.tasks and scheduler.tasks[key].state == "memory":
+        _apply(scheduler, {key: "released"})
+
+
+def duplicate(scheduler: Scheduler, key: Key, twin: Key, busy: Iterable[Key]) -> bool:
+    """Run the task `key` also as `twin`, if it is unrestricted and another worker is idle."""
+    task = scheduler.tasks[key]
+    taken = {scheduler.tasks[each].processing_on for each in busy if each in scheduler.tasks}
+    idle = [w for w in scheduler.idle.values() if w is not task.processing_on and w not in taken]
+    restricted = task.worker_restrictions or task.host_restrictions or task.resource_restrictions
+    if restricted or not idle or task.run_spec is None:
+        return False
+    now = time.time()
+    scheduler._create_taskstate_from_graph(
+        start=now,
+        dsk={twin: task.run_spec.substitute({}, key=twin)},
+        keys={twin},
+        ordered={twin: 0},
+        client=_OWNER,
+        annotations_by_type={},
+        global_annotations={"workers": [idle[0].address], "allow_other_workers": True},
+        stimulus_id=f"shuttle-duplicate-{now}",
+        submitting_task=None,
+        span_metadata=SpanMetadata(collections=[]),
+    )
+    return True
+
+
+def drop_duplicate(scheduler: Scheduler, twin: Key) -> None:
+    if twin in scheduler.tasks:
+        scheduler.client_releases_keys([twin], _OWNER)
+
+
+def _apply(scheduler: Scheduler, changes: dict[Key, Any]) -> None:
+    if changes:
+        stimulus = f"shuttle-graph-{time.time()}"
+        scheduler.transitions(changes, stimulus)
+        scheduler.stimulus_queue_slots_maybe_opened(stimulus_id=stimulus)
