@@ -152,13 +152,24 @@ def test_parts_of_an_output_that_was_begun_again_never_count(interrupt, start_cl
     assert master.ask_sync("wait", job).report.tasks["reduce"].resumed == 0
 
 
-def test_a_job_with_its_store_on_s3_resumes(s3_url, hand, background):
-    store, plan = f"{s3_url}/store", Transpose(hand)
+@pytest.mark.parametrize("kind", ["s3", "hdfs"])
+def test_a_job_with_a_remote_store_resumes(kind, request, hand, background):
+    store, plan = request.getfixturevalue(f"{kind}_url") + "/store", Transpose(hand)
     interrupt_job("reduce", hand, store, background)
     result, report = resume(plan, store)
     assert result == plan.expected
     assert (report.tasks["map"].scheduled, report.tasks["reduce"].scheduled) == (0, 1)
     assert storage.list_files(Location.parse(store), recursive=True) == []
+
+
+@pytest.mark.parametrize("kind", ["s3", "webhdfs"])
+def test_workers_that_enter_a_remote_store_together_all_succeed(kind, request, hand):
+    store, plan = request.getfixturevalue(f"{kind}_url") + "/store", Transpose(hand, passes=2)
+    with JobCluster(store, 4) as cluster:
+        result, report = cluster.job(plan)
+        assert result == plan.expected
+        assert [each.reason for each in report.attempts if each.outcome == "failed"] == []
+        wait_until(lambda: not storage.list_files(Location.parse(store), recursive=True))
 
 
 def test_a_master_adopts_the_unfinished_jobs_in_its_store(interrupt, start_cluster, hand):

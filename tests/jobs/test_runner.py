@@ -362,3 +362,12 @@ def test_an_attempt_stuck_behind_other_work_moves_to_an_idle_worker():
         world.runner.heartbeat(world.now, busy="a")
         world.act()
     assert [launch.worker for launch in world.launched] == ["a", "b"]
+
+
+def test_a_job_ends_when_no_worker_answers_for_worker_wait():
+    world = World(worker_wait=10)
+    world.stopped = {"a", "b"}
+    world.wait(9)
+    assert world.runner.error is None
+    world.wait(4)
+    assert "none answered or joined in 10 s" in str(world.runner.error)

@@ -18,7 +18,7 @@ _OUTPUT_IDLE = 3600.0
 @click.option("-r", "--recursive", is_flag=True, help="Look in the folders under each FOLDER too.")
 @click.option("-T", "--store", metavar="DIR", help="The store to clean, if not the default one.")
 @scheduler_option
-@click.option("--older-than", metavar="TIME", help="Only jobs dead for this long, such as 2h.")
+@click.option("--older-than", metavar="TIME", help="Only jobs dead for this long, such as 2h or 0.")
 @click.option("--dry-run", is_flag=True, help="List the dead jobs, and remove nothing.")
 def command(
     folders: tuple[str, ...],
@@ -41,7 +41,7 @@ def command(
     from shuttle.shuffle.store import store_root
 
     try:
-        idle = 0.0 if older_than is None else duration(older_than)
+        idle = 0.0 if older_than in (None, "0") else duration(older_than)
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
     if folders:

@@ -102,7 +102,7 @@ class Dispatcher:
 
     def task_ended(self, key: object, erred: bool) -> None:
         """Dask says that a task, perhaps an attempt that has not reported yet, is over."""
-        self._reported.discard(key)  # type: ignore[arg-type]
+        self._reported.discard(key)
         if isinstance(key, str) and (attempt := self._attempts.get(key)):
             if erred:
                 self._overdue[attempt] = self.now, dask_tasks.task_error(self._scheduler, key)

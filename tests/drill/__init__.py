@@ -1,0 +1,1 @@
+"""The fault drill. `python -m tests.drill --help` says how to run it at length."""

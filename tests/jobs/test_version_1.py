@@ -1,0 +1,64 @@
+"""`version-1/` is the store of a sort that died as it published. It is never to be made again."""
+
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+
+from shuttle import storage
+from shuttle.cli.main import run as shuttle
+from shuttle.jobs.journal import History, find_journals
+from shuttle.jobs.journal.keyring import Keyring
+from shuttle.shuffle import Commit
+from shuttle.shuffle.access import open_reader
+from shuttle.storage import Location
+from tests.shuffle.service import Service
+
+JOB = "sort-87d71679-976480a5"
+FOLDER = Location.parse("memory://version-1")
+
+
+@pytest.fixture
+def old_store(tmp_path, monkeypatch):
+    store = shutil.copytree(Path(__file__).with_name("version-1"), tmp_path / "old")
+    (store / f"shuttle-{JOB}.job").chmod(0o700)
+    for claim in store.glob("*/claims/*"):
+        os.utime(claim, (0, 0))
+    monkeypatch.setattr(Keyring, "loads", lambda *_: pytest.fail("its classes may be gone"))
+    yield store
+    storage.remove_tree(FOLDER)
+
+
+def test_its_journal_and_blocks_can_be_read(old_store):
+    history = History.read(find_journals(Location.parse(old_store))[JOB])
+    assert list(history.stages) == ["split-1", "sort-1", "stage", "merge", "publish"]
+    commits = [Commit.decode(commit) for _, commit in history.stages["sort-1"].done.values()]
+    with Service([{}], store=str(old_store)) as service:
+        shuffle = service.open(f"{JOB}-sort-1", maps=2, partitions=1)
+        for commit in commits:
+            service.call("restore", commit)
+        assert service.call("audit", shuffle.id) == ()
+        blocks = [bytes(each) for each in open_reader(service.workers[0], shuffle, 0).blocks()]
+    assert [block[block.index(first) :] for block, first in zip(blocks, b"ad", strict=True)] == [
+        b"apple\nfig\npear\n",
+        b"date\nlime\nplum\n",
+    ]
+
+
+def test_it_is_listed_undone_and_cleaned(old_store, capsys):
+    draft = FOLDER / ".shuttle-bad2daf840d82a864bf5c0a1" / "part"
+    storage.put_file(draft, [b"half"])
+    assert shuttle(["clean", "-T", str(old_store)]) == 0
+    assert capsys.readouterr().out == f"Removed job {JOB} (sort to {FOLDER}/sorted)\n"
+    assert storage.file_info(draft) is None
+    assert os.listdir(old_store) == []
+
+
+def test_resuming_it_is_refused_by_release_and_changes_nothing(old_store, capsys):
+    storage.put_file(FOLDER / "input", [b"pear\napple\n"])
+    before = set(old_store.rglob("*"))
+    command = ["sort", f"{FOLDER}/input", "-o", f"{FOLDER}/sorted", "-T", str(old_store)]
+    assert shuttle([*command, "--resume"]) == 2
+    assert "shuttle 0.0.0 began it" in capsys.readouterr().err
+    assert set(old_store.rglob("*")) == before
