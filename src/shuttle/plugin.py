@@ -8,24 +8,30 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 import cloudpickle
 from distributed import Client, Scheduler, SchedulerPlugin, Worker, WorkerPlugin
 from distributed.core import Status
 
-from shuttle import __version__, rpc
-from shuttle.errors import ClusterError, UsageError
+from shuttle import __version__, dataframe, rpc
+from shuttle.errors import ClusterError, ShuttleError, UsageError
+from shuttle.failover.candidacy import prepare_election
+from shuttle.graphs.coordinator import GraphShuffles
 from shuttle.jobs.master import JOB_MASTER, JobMaster
 from shuttle.jobs.worker import JOB_WORKER, JobWorker
 from shuttle.settings.all import FLAGS, ClusterSettings, check_config
+from shuttle.settings.failover import FailoverSettings
 from shuttle.settings.jobs import JobSettings
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.shuffle.master import ShuffleMaster
 from shuttle.shuffle.plugin import ShuffleWorkerPlugin
+
+if TYPE_CHECKING:
+    from shuttle.failover.election import Election
 
 T = TypeVar("T")
 
@@ -47,8 +53,10 @@ def install(client: Client, **flags: object) -> Any:
     """Put shuttle on the cluster of `client`, unless it is there. Await this if `client` is async.
 
     `flags` are cluster defaults, as the preload takes them: `install(client, redundancy=2)`.
+    This also lets DataFrames use `shuffle_method="shuttle"`.
     """
     ClusterSettings.load().override(**flags)
+    dataframe.enable()
     return client.sync(ensure_installed, client, flags)
 
 
@@ -91,11 +99,17 @@ class SchedulerServices(SchedulerPlugin):
     name = NAME
     settings: ClusterSettings
 
-    def __init__(self, load_settings: Callable[[], ClusterSettings]) -> None:
+    def __init__(
+        self,
+        load_settings: Callable[[], ClusterSettings],
+        load_election: Callable[[], Election | None] = lambda: None,
+    ) -> None:
         self._load_settings = load_settings
+        self._load_election = load_election
         self._starting: asyncio.Task[None] | None = None
         self._unfit: dict[str, str] = {}  # worker: why it cannot run shuttle
         self.shuffles: ShuffleMaster | None = None
+        self.graphs: GraphShuffles | None = None
         self.jobs: JobMaster | None = None
 
     async def start(self, scheduler: Scheduler) -> None:
@@ -105,9 +119,18 @@ class SchedulerServices(SchedulerPlugin):
     async def _start(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
         self.settings = self._load_settings()
+        election = self._load_election()
         self.shuffles = ShuffleMaster(scheduler, self.settings[ShuffleSettings])
         await self.shuffles.start()
-        self.jobs = JobMaster(scheduler, self.shuffles, self.settings[JobSettings])
+        defaults = self.settings[JobSettings]
+        self.graphs = GraphShuffles(scheduler, self.shuffles, defaults)
+        self.graphs.start()
+        if election:
+            from shuttle.failover.master import ElectedJobMaster
+
+            self.jobs = ElectedJobMaster(scheduler, self.shuffles, defaults, election)
+        else:
+            self.jobs = JobMaster(scheduler, self.shuffles, defaults)
         rpc.node(scheduler).setup(JOB_MASTER, self.jobs)
 
         scheduler.handlers["shuttle_unfit"] = self._note_unfit
@@ -117,6 +140,8 @@ class SchedulerServices(SchedulerPlugin):
                 await scheduler.register_worker_plugin(None, plugin, NAME, idempotent=False)
 
     def describe(self) -> Installation:
+        if self.jobs:
+            self.jobs.check_serving()
         workers = self._scheduler.workers
         if unfit := [f"worker {w} {why}" for w, why in self._unfit.items() if w in workers]:
             more = f" (and {len(unfit) - 1} more cannot run shuttle)" if unfit[1:] else ""
@@ -147,9 +172,11 @@ class SchedulerServices(SchedulerPlugin):
     async def before_close(self) -> None:
         if self.jobs:
             await self.jobs.close()
+        if self.graphs:
+            self.graphs.stop()
         if self.shuffles:
             await self.shuffles.stop()
-        self.jobs = self.shuffles = None
+        self.jobs = self.graphs = self.shuffles = None
 
 
 class Errands(rpc.Endpoint):
@@ -220,6 +247,8 @@ class _Preload(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """Called by the command line, before anything listens."""
         self._settings(args)
+        if _is_scheduler_command():
+            self._election(args)
         return []
 
     def make_context(
@@ -227,27 +256,58 @@ class _Preload(click.Command):
     ) -> click.Context:
         """Called by the scheduler. The plugin's start, which can stop it, reads the flags."""
         context = click.Context(self)
-        context.params["load_settings"] = lambda: self._settings(list(args))
+        context.params["services"] = SchedulerServices(
+            lambda: self._settings(args)[0], lambda: self._election(args)
+        )
         return context
 
-    def _settings(self, args: list[str]) -> ClusterSettings:
+    def _settings(self, args: list[str]) -> tuple[ClusterSettings, FailoverSettings]:
         context = click.Context(self, info_name="--preload shuttle.plugin")
-        super().parse_args(context, args)
-        try:
-            return ClusterSettings.load().override(**context.params)
-        except UsageError as error:
-            raise click.ClickException(str(error)) from None
+        super().parse_args(context, list(args))
+        failover = {name: context.params.pop(name) for name in _FAILOVER_FLAGS}
+        with _as_click_error():
+            settings = ClusterSettings.load().override(**context.params)
+            return settings, FailoverSettings.load().override(**failover)
+
+    def _election(self, args: list[str]) -> Election | None:
+        settings, failover = self._settings(args)
+        with _as_click_error():
+            if failover.zookeeper and not _is_scheduler_command():
+                raise UsageError("--zookeeper needs a scheduler started by `dask-scheduler`")
+            return prepare_election(failover, settings[ShuffleSettings])
 
 
-def _preload(server: object, load_settings: Callable[[], ClusterSettings]) -> None:
+@contextlib.contextmanager
+def _as_click_error() -> Iterator[None]:
+    try:
+        yield
+    except ShuttleError as error:
+        raise click.ClickException(str(error)) from None
+
+
+def _is_scheduler_command() -> bool:
+    """Whether this process is only a scheduler, and so may be started again in place."""
+    context = click.get_current_context(silent=True)
+    while context and context.command.name != "scheduler":
+        context = context.parent
+    return context is not None
+
+
+def _preload(server: object, services: SchedulerServices) -> None:
     if isinstance(server, Scheduler):  # workers need no preload, and take no harm from it
-        server.add_plugin(SchedulerServices(load_settings), idempotent=True)
+        server.add_plugin(services, idempotent=True)
 
 
+_FAILOVER_FLAGS = {
+    field.name: field.metadata["doc"]
+    for field in fields(FailoverSettings)
+    if field.name != "master_wait"  # the client's
+}
 dask_setup = _Preload(
     "shuttle.plugin",
     callback=_preload,
     params=[
-        click.Option([f"--{name.replace('_', '-')}"], help=flag.doc) for name, flag in FLAGS.items()
+        click.Option([f"--{name.replace('_', '-')}"], help=doc)
+        for name, doc in ({n: flag.doc for n, flag in FLAGS.items()} | _FAILOVER_FLAGS).items()
     ],
 )

@@ -11,7 +11,7 @@ import click
 from shuttle.errors import ClusterError, UsageError
 
 if TYPE_CHECKING:
-    from shuttle.rpc import Ref
+    from shuttle.session.line import Line
 
 
 def named_scheduler(given: str | None) -> str | None:
@@ -22,18 +22,17 @@ def named_scheduler(given: str | None) -> str | None:
 
 
 @contextmanager
-def reach_master(given: str | None) -> Iterator[Ref]:
+def reach_master(given: str | None) -> Iterator[Line]:
     """The job master of the named scheduler. This installs nothing there."""
     address = named_scheduler(given)
     if address is None:
         raise UsageError("name a cluster with --scheduler ADDRESS")
     from shuttle.rpc import UnknownEndpointError
-    from shuttle.session.existing import connect
-    from shuttle.session.job import job_master
+    from shuttle.session.line import open_line
 
-    with connect(address) as client:
+    with open_line(address) as line:
         try:
-            yield job_master(client)
+            yield line
         except UnknownEndpointError:
             raise ClusterError(f"shuttle is not running on the scheduler at {address}") from None
 

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,8 +16,10 @@ from shuttle.errors import StoreError, UsageError
 from shuttle.jobs import Report
 from shuttle.session.options import JobOptions
 
+_REPORT_START = rb'\Z|{\n  "job": ".*",\n  "detached": '  # or an empty file
+
 scheduler_option = click.option(
-    "--scheduler", metavar="ADDRESS", help="Use the Dask cluster with this scheduler."
+    "--scheduler", metavar="ADDRESS", help="Use this Dask scheduler, or zk://HOSTS/NAME."
 )
 
 _OPTIONS = [
@@ -66,6 +69,10 @@ class Reporting:
         writable = self.path if os.path.exists(self.path) else folder
         if os.path.isdir(self.path) or not os.access(writable, os.W_OK):
             raise UsageError(f"--report: cannot write a file at {self.path}")
+        if _holds_other_data(self.path):
+            raise UsageError(
+                f"--report would overwrite {self.path}, which is not a report; name a new file"
+            )
 
     def show(self, report: Report, *, output_is_stdout: bool = False) -> None:
         """Print and write `report`, as asked."""
@@ -87,6 +94,18 @@ class Reporting:
                     file.write("\n")
             except OSError as error:
                 raise StoreError(f"cannot write the report {self.path}: {error.strerror}") from None
+
+
+def _holds_other_data(path: str) -> bool:
+    """As when `--report` is taken for a switch, and so swallows the name of an input."""
+    # /dev/stderr and the like may lead to a file, such as a log.
+    if not os.path.isfile(path) or os.path.abspath(path).startswith(("/dev/std", "/dev/fd/")):
+        return False
+    try:
+        with open(path, "rb") as file:
+            return not re.match(_REPORT_START, file.read(1024))
+    except OSError:
+        return True
 
 
 def job_options(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -2,7 +2,7 @@
 
 import click
 
-from shuttle.cli.cluster_access import named_scheduler, print_table, reach_master
+from shuttle.cli.cluster_access import print_table, reach_master
 from shuttle.cli.job_options import scheduler_option
 from shuttle.cli.jobs import print_jobs
 from shuttle.sizes import format_size
@@ -15,7 +15,8 @@ def command(scheduler: str | None) -> None:
     with reach_master(scheduler) as master:
         store, service = master.ask_sync("service")
         jobs = [job for job in master.ask_sync("jobs") if job.state == "running"]
-    print_table([("Master:", str(named_scheduler(scheduler))), ("Store:", store)])
+        address = master.client.scheduler.address if master.client.scheduler else "-"
+    print_table([("Master:", str(address)), ("Store:", store)])
 
     workers: list[tuple[str, ...]] = [("WORKER", "STATE", "WEIGHT", "GROUP", "PUSHED", "READ")]
     for worker in service.workers:

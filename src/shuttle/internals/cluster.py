@@ -144,3 +144,17 @@ def stop_batching(scheduler: Scheduler, client: Client, *workers: Worker) -> Non
     for stream in (*streams, client.scheduler_comm, *(w.batched_stream for w in workers)):
         if stream is not None:
             stream.interval = 0
+
+
+def hang_up(client: Client) -> None:
+    """From any thread, close `client` with no wait for a scheduler that may never answer."""
+
+    async def close() -> None:
+        if client.status not in ("closing", "closed"):
+            client.status = "closing"  # or it would reconnect
+            if client.scheduler_comm:
+                client.scheduler_comm.abort()
+            await client._close(fast=True)
+
+    if loop := client.loop:
+        loop.add_callback(close)

@@ -28,11 +28,11 @@ from shuttle.shuffle.status import Status as ServiceStatus
 from shuttle.shuffle.store import store_root
 from shuttle.storage import Location
 
-__all__ = ["JOB_MASTER", "JobMaster"]
+__all__ = ["ENDINGS_KEPT", "JOB_MASTER", "JobMaster"]
 
 logger = logging.getLogger(__name__)
 
-_ENDINGS_KEPT = 100
+ENDINGS_KEPT = 100
 _SWEEP_INTERVAL = 600.0
 
 
@@ -48,6 +48,7 @@ class JobMaster(rpc.Endpoint):
         self._jobs: dict[str, Job] = {}
         self._endings: OrderedDict[str, Ending] = OrderedDict()
         self._next_sweep: dict[str, float] = {}
+        self._opening = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
     # From a job's own client
@@ -58,7 +59,7 @@ class JobMaster(rpc.Endpoint):
         if request.resume:
             unfinished = await asyncio.to_thread(find_unfinished, store, request.identity)
         id = unfinished or request.identity.new_id()
-        job = self._open(id, dataclasses.replace(request, resume=bool(unfinished)), store)
+        job = await self._open(id, dataclasses.replace(request, resume=bool(unfinished)), store)
         if request.resume and not unfinished:
             job.runner.notes[f"nothing to resume in {store}, so the job ran from its start"] = None
         if request.client not in self._scheduler.clients:
@@ -94,8 +95,12 @@ class JobMaster(rpc.Endpoint):
 
     # From any client
 
+    def check_serving(self) -> None:
+        """Raise if this master is a standby."""
+
     def jobs(self) -> list[Status]:
         """Jobs that ended lately, then those that are running."""
+        self.check_serving()
         ended = [ending.status for ending in self._endings.values()]
         return ended + [job.status() for job in self._jobs.values()]
 
@@ -112,6 +117,7 @@ class JobMaster(rpc.Endpoint):
     async def wait(self, job: str) -> Ending:
         if running := self._jobs.get(job):
             await running.dispatcher.until(lambda: running.ending)
+            return running.ending or self.show(job)
         return self.show(job)
 
     async def cancel(self, job: str) -> Ending:
@@ -127,22 +133,26 @@ class JobMaster(rpc.Endpoint):
     async def clean(
         self, store: str | None, idle: float, dry_run: bool
     ) -> list[leftovers.Leftover]:
+        self.check_serving()
         return await asyncio.to_thread(leftovers.clean, self._root(store), idle, dry_run)
 
-    async def adopt(self, store: str | None = None, depose: bool = False) -> list[str]:
+    async def adopt(
+        self, store: str | None = None, depose: bool = False, prefix: str = ""
+    ) -> list[str]:
         """Go on, detached, with the resumable jobs in `store` whose master is dead.
 
         With `depose`, also with those whose master is alive: from then on it can record nothing.
+        `prefix` leaves out the jobs whose ids begin otherwise.
         """
         root, adopted = self._root(store), []
-        for id, folder in (await asyncio.to_thread(find_journals, root)).items():
+        for id, folder in (await asyncio.to_thread(find_journals, root, prefix)).items():
             owner = await asyncio.to_thread(Owner.of, folder)
             history = await asyncio.to_thread(History.read, folder)
             if id in self._jobs or (owner.alive and not depose):
                 continue
             if history and history.resumable:
                 request = Request(history.identity, "", history.settings, store, resume=True)
-                job = self._open(id, request, root)
+                job = await self._open(id, request, root)
                 job.detached = True
                 await job.start(None, detach=False, streams=False)
                 adopted.append(id)
@@ -193,23 +203,31 @@ class JobMaster(rpc.Endpoint):
             return self._jobs[job]
         if job in self._endings:
             raise self._endings[job].status.error or CancelledError(f"job {job} has ended")
+        self.check_serving()
         raise UsageError(f"this cluster knows no job {job}; `shuttle jobs` lists them")
 
-    def _open(self, id: str, request: Request, store: Location) -> Job:
-        if id in self._jobs:
-            raise UsageError(f"cannot resume job {id}: it is still running")
+    async def _open(self, id: str, request: Request, store: Location) -> Job:
         settings = self._defaults.override(**request.settings)
+        async with self._opening:
+            if id in self._jobs:
+                raise UsageError(f"cannot resume job {id}: it is still running")
+            journal = await self._journal(store, id, request.resume)
         shuffles = JobShuffles(id, self._shuffles, request.store)
-        journal = Journal(journal_folder(store, id))
         self._endings.pop(id, None)
         job = self._jobs[id] = Job(id, request, settings, self._scheduler, shuffles, journal)
         self._spawn(self._see_through(job))
         return job
 
+    async def _journal(self, store: Location, job: str, resume: bool) -> Journal:
+        return Journal(journal_folder(store, job))
+
+    async def _live(self, job: Job) -> Ending:
+        return await job.live()
+
     async def _see_through(self, job: Job) -> None:
-        self._endings[job.id] = await job.live()
+        self._endings[job.id] = await self._live(job)
         del self._jobs[job.id]
-        if len(self._endings) > _ENDINGS_KEPT:
+        if len(self._endings) > ENDINGS_KEPT:
             self._endings.popitem(last=False)
 
     def _sweep(self, store: Location) -> None:

@@ -93,3 +93,11 @@ class Report:
         rows = self.rows() + [("Note", note) for note in self.notes]
         width = max(len(label) for label, _ in rows) + 1
         return "\n".join(f"{label + ':':<{width}} {text}" for label, text in rows)
+
+    def _repr_html_(self) -> str:
+        from shuttle.jobs.report_html import render
+
+        return render(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self).encode(errors="backslashreplace").decode())

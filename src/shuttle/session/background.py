@@ -7,7 +7,17 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Generator
-from typing import TYPE_CHECKING, Any, Generic, Literal, ParamSpec, Protocol, TypeVar, overload
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    Generic,
+    Literal,
+    ParamSpec,
+    Protocol,
+    TypeVar,
+    cast,
+    overload,
+)
 
 from shuttle.errors import CancelledError, UsageError
 from shuttle.session import control
@@ -114,7 +124,7 @@ def job_call(function: Callable[P, R]) -> JobCall[P, R]:
     wait = inspect.Parameter("wait", inspect.Parameter.KEYWORD_ONLY, default=True, annotation=bool)
     parameters = sorted([*signature.parameters.values(), wait], key=lambda each: each.kind)
     call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    return call
+    return cast(JobCall[P, R], call)
 
 
 def _on_loop_of(client: Client | None) -> bool:

@@ -20,6 +20,7 @@ from shuttle.sizes import GIB, MIB
 if TYPE_CHECKING:
     from distributed import Client
 
+    from shuttle.session.line import Line
     from shuttle.storage import Location, Source
 
 __all__ = [
@@ -63,7 +64,7 @@ class ClusterChoice:
 class Cluster:
     """A running cluster with shuttle on it."""
 
-    client: Client
+    line: Line
     kind: Literal["embedded", "workers", "existing"]
     workers: tuple[str, ...]
     slots: int
@@ -73,6 +74,10 @@ class Cluster:
     defaults: ClusterSettings
     store: str | None
     """The store that this call or this client's config asks for; None for the master's own."""
+
+    @property
+    def client(self) -> Client:
+        return self.line.client
 
     def settings(self, section: type[S]) -> S:
         """The cluster's defaults, overlaid with this client's config. Options go on top."""
@@ -128,10 +133,14 @@ def current_client() -> Client | None:
 
 
 def _join(existing: Client | str, choice: ClusterChoice, stack: ExitStack) -> Cluster:
-    from shuttle.session.existing import connect, prepare
+    from shuttle.session.existing import prepare
+    from shuttle.session.line import Line, open_line
 
-    client = stack.enter_context(connect(existing)) if isinstance(existing, str) else existing
-    found = prepare(client)
+    if isinstance(existing, str):
+        line = stack.enter_context(open_line(existing))
+        found = prepare(line.client)
+    else:
+        found, line = prepare(existing), Line(existing)
     task_memory = min(
         _task_memory(
             memory_budget(choice.memory or limit // 2 or threads * _THREAD_BUDGET_WITHOUT_LIMIT),
@@ -142,7 +151,7 @@ def _join(existing: Client | str, choice: ClusterChoice, stack: ExitStack) -> Cl
     slots = sum(threads for threads, _ in found.workers.values())
     store = ShuffleSettings.load().override(store=choice.store).store
     return Cluster(
-        client, "existing", tuple(found.workers), slots, task_memory, found.settings, store
+        line, "existing", tuple(found.workers), slots, task_memory, found.settings, store
     )
 
 
@@ -173,7 +182,9 @@ def _start(choice: ClusterChoice, stack: ExitStack) -> Cluster:
         kind, running = "workers", with_processes(settings, threads, processes)
     client, addresses = stack.enter_context(running)
     store = settings[ShuffleSettings].store
-    return Cluster(client, kind, addresses, workers * threads, task_memory, settings, store)
+    from shuttle.session.line import Line
+
+    return Cluster(Line(client), kind, addresses, workers * threads, task_memory, settings, store)
 
 
 def _task_memory(budget: int, threads: int) -> int:

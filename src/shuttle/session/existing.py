@@ -13,6 +13,7 @@ from shuttle.errors import ClusterError, UsageError
 from shuttle.internals.cluster import configured_security
 from shuttle.internals.rpc import connect_once
 from shuttle.plugin import Installation, ensure_installed
+from shuttle.session.control import checkpoint
 from shuttle.session.loop import background_loop, run_on
 from shuttle.settings.jobs import JobSettings
 
@@ -23,14 +24,14 @@ _WORKER_POLL_SECONDS = 0.2
 
 
 @contextmanager
-def connect(address: str) -> Iterator[Client]:
+def connect(address: str, patience: float = _ANSWER_SECONDS) -> Iterator[Client]:
     """A client that is nobody's default."""
     with background_loop() as loop:
         try:
             security = configured_security(address)
             if "://" not in address and security.require_encryption:
                 address = f"tls://{address}"
-            run_on(loop, _knock(address, security.get_connection_args("client")))
+            run_on(loop, _knock(address, security.get_connection_args("client"), patience))
             client = Client(address, loop=loop, security=security, set_as_default=False)
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise ClusterError(
@@ -50,7 +51,7 @@ def prepare(client: Client) -> Installation:
         )
     try:
         return run_on(client.loop, _prepare(client))
-    except OSError as error:
+    except (OSError, RuntimeError) as error:  # the latter if the client has just closed
         raise ClusterError(f"lost the Dask scheduler: {_why(error)}") from None
 
 
@@ -63,15 +64,16 @@ async def _prepare(client: Client) -> Installation:
             async with asyncio.timeout(patience):
                 while not found.workers:
                     await asyncio.sleep(_WORKER_POLL_SECONDS)
+                    checkpoint()
                     found = await ensure_installed(client, {})
         except TimeoutError:
             raise ClusterError(f"no worker joined the cluster in {patience:g} s") from None
     return found
 
 
-async def _knock(address: str, connection_args: dict[str, Any]) -> None:
+async def _knock(address: str, connection_args: dict[str, Any], patience: float) -> None:
     """Fail early: a `Client` retries a closed port for 30 s, and waits on a silent one for ever."""
-    async with asyncio.timeout(_ANSWER_SECONDS):
+    async with asyncio.timeout(patience):
         comm = await connect_once(address, connection_args)
         try:
             await comm.write({"op": "identity"})

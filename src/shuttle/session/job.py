@@ -15,16 +15,18 @@ from numpy.typing import NDArray
 from shuttle import rpc
 from shuttle.errors import ClusterError, DataLostError, ShuttleError, UsageError
 from shuttle.jobs import Identity, Plan, Report
-from shuttle.jobs.messages import JOB_MASTER, Ending, Request
+from shuttle.jobs.messages import Ending, Request
+from shuttle.session.control import checkpoint, on_cancel
+from shuttle.session.line import Line, job_master
 from shuttle.session.options import JobOptions
 from shuttle.session.progress import progress_bar
 from shuttle.shuffle.access import open_reader, open_writer
 from shuttle.storage.store import Buffer, as_bytes
 
 if TYPE_CHECKING:
-    from distributed import Client
-
     from shuttle.session.cluster import Cluster
+
+__all__ = ["OpenJob", "job_master", "open_job"]
 
 logger = logging.getLogger(__name__)
 
@@ -34,39 +36,38 @@ Block = NDArray[np.uint8]
 _CANCEL_SECONDS = 120.0
 
 
-def job_master(client: Client) -> rpc.Ref:
-    return rpc.node(client).ref(rpc.SCHEDULER, JOB_MASTER)
-
-
 @contextmanager
 def open_job(cluster: Cluster, identity: Identity, options: JobOptions) -> Iterator[OpenJob]:
     """A job on `cluster`. When the block is left, it is over and cleaned up, or detached."""
     if options.detach and cluster.kind != "existing":
         raise UsageError("--detach needs a cluster that outlives this command; give --scheduler")
-    client = cluster.client
+    line, client = cluster.line, cluster.client
     request = Request(identity, client.id, options.chosen_settings(), cluster.store, options.resume)
-    master = job_master(client)
-    opening = master.ask_future("open", request)
+    opening = line.master.ask_future("open", request)
     job = None
     try:
-        job = OpenJob(client, opening.result(), options)
-        yield job
+        id = opening.result()
+        job = OpenJob(line, id, options)
+        with on_cancel(lambda: line.master.ask_future("cancel", id)):
+            yield job
     finally:
         if job is None or not job.settled:
             try:
                 id = opening.result(_CANCEL_SECONDS)
-                master.ask_sync("cancel", id, timeout=_CANCEL_SECONDS)
+                line.ask_sync("cancel", id, timeout=_CANCEL_SECONDS)
             except (ShuttleError, TimeoutError) as error:
                 logger.debug("Could not cancel the job: %s", error)
 
 
 class OpenJob:
-    def __init__(self, client: Client, id: str, options: JobOptions) -> None:
+    def __init__(self, line: Line, id: str, options: JobOptions) -> None:
         self.id = id
         self.settled = False
         """The job has ended or was detached, so it is not this client's to cancel."""
-        self._client = client
-        self._master = job_master(client)
+        self._line = line
+        # Data that passes through this client is tied to this master. Only `_wait` follows another.
+        self._client = line.client
+        self._master = line.master
         self._options = options
 
     def feed(self, name: str, chunks: Iterable[Buffer]) -> int:
@@ -78,6 +79,7 @@ class OpenJob:
         shuffle = self._ask("open_feed", name)
         count = 0
         for chunk in chunks:
+            checkpoint()
             writer = open_writer(self._client, shuffle, count)
             try:
                 writer.write(count, chunk, size=len(as_bytes(chunk)))
@@ -105,7 +107,7 @@ class OpenJob:
             return None, Report(job=self.id, detached=True)
         # A bar would garble output that goes to the same terminal.
         shown = options.progress and not (take and sys.stdout and sys.stdout.isatty())
-        with progress_bar(self._master, self.id) if shown else nullcontext():
+        with progress_bar(self._line, self.id) if shown else nullcontext():
             if take:
                 blocks = self._blocks()
                 take(blocks)
@@ -115,7 +117,12 @@ class OpenJob:
         return ending.result, ending.report
 
     def _wait(self) -> Ending:
-        ending: Ending = self._ask("wait")
+        def attach() -> None:
+            checkpoint()  # the last master may not have heard of a cancellation
+            self._line.master.ask_sync("attach", self.id, self._line.client.id)
+
+        with self._naming_loss():
+            ending: Ending = self._line.ask_sync("wait", self.id, on_move=attach)
         self.settled = True
         if ending.status.error:
             raise ending.status.error
@@ -143,8 +150,13 @@ class OpenJob:
         self._wait()
 
     def _ask(self, method: str, *args: object) -> Any:
-        try:
+        with self._naming_loss():
             return self._master.ask_sync(method, self.id, *args)
+
+    @contextmanager
+    def _naming_loss(self) -> Iterator[None]:
+        try:
+            yield
         except rpc.PeerLostError as error:
             raise ClusterError(f"lost the scheduler during job {self.id}: {error}") from None
 

@@ -1,12 +1,20 @@
-"""A job's progress bar."""
+"""A job's progress bar, on a terminal or in a notebook."""
 
+from __future__ import annotations
+
+import contextvars
+import html
 import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING
 
-from shuttle import rpc
 from shuttle.errors import ShuttleError
+from shuttle.jobs.messages import Progress
+
+if TYPE_CHECKING:
+    from shuttle.session.line import Line
 
 # A job that ends sooner than this pays nothing, not even for importing rich.
 _DELAY = 0.5
@@ -15,13 +23,23 @@ _PATIENCE = 2.0
 
 
 @contextmanager
-def progress_bar(master: rpc.Ref, job: str) -> Iterator[None]:
-    """Show how far `job` is, if standard error is a terminal. The bar leaves no trace."""
-    if not (sys.stderr and sys.stderr.isatty()):
+def progress_bar(line: Line, job: str) -> Iterator[None]:
+    """Show how far `job` is, in a notebook or if standard error is a terminal. Leaves no trace."""
+    if _in_notebook():
+        draw = _draw_in_notebook
+    elif sys.stderr and sys.stderr.isatty():
+        draw = _draw_on_terminal
+    else:
         yield
         return
     over = threading.Event()
-    thread = threading.Thread(target=_draw, args=(master, job, over), name="progress", daemon=True)
+
+    def watch() -> None:
+        if not over.wait(_DELAY):
+            draw(_readings(line, job, over))
+
+    context = contextvars.copy_context()  # it holds the notebook's current cell
+    thread = threading.Thread(target=context.run, args=(watch,), name="progress", daemon=True)
     thread.start()
     try:
         yield
@@ -30,9 +48,38 @@ def progress_bar(master: rpc.Ref, job: str) -> Iterator[None]:
         thread.join()
 
 
-def _draw(master: rpc.Ref, job: str, over: threading.Event) -> None:
-    if over.wait(_DELAY):
-        return
+def _readings(line: Line, job: str, over: threading.Event) -> Iterator[Progress]:
+    while not over.is_set():
+        now = None
+        with suppress(ShuttleError):  # the thread that waits for the job will say what is wrong
+            now = line.master.ask_sync("status", job, timeout=_PATIENCE).progress
+        if now and now.kind:
+            yield now
+        over.wait(_INTERVAL)
+
+
+def _share(now: Progress) -> tuple[int, int]:
+    return (now.bytes_done, now.bytes) if now.bytes else (now.tasks_done, now.tasks)
+
+
+def _in_notebook() -> bool:
+    ipython = sys.modules.get("IPython")
+    return bool(ipython and getattr(ipython.get_ipython(), "kernel", None))
+
+
+def _draw_in_notebook(readings: Iterator[Progress]) -> None:
+    output = sys.modules["IPython.display"].DisplayHandle()
+    show = output.display
+    for now in readings:
+        done, total = _share(now)
+        text = f"{now.stage}: {now}"
+        bar = f'<progress value="{done}" max="{total}"></progress> {html.escape(text)}'
+        show({"text/html": bar, "text/plain": text}, raw=True)
+        show = output.update
+    output.update({"text/html": "", "text/plain": ""}, raw=True)
+
+
+def _draw_on_terminal(readings: Iterator[Progress]) -> None:
     from rich import progress as rich
     from rich.console import Console
 
@@ -50,15 +97,9 @@ def _draw(master: rpc.Ref, job: str, over: threading.Event) -> None:
     )
     with bar:
         row, stage = bar.add_task("starting", total=None, detail=""), ""
-        while not over.is_set():
-            with suppress(ShuttleError):  # the thread that waits for the job will say what is wrong
-                now = master.ask_sync("status", job, timeout=_PATIENCE).progress
-                if now and now.kind:
-                    if now.stage != stage:
-                        stage = now.stage
-                        bar.reset(row, description=stage)
-                    done = now.bytes_done if now.bytes else now.tasks_done
-                    total = now.bytes or now.tasks
-                    bar.update(row, completed=done, total=total, detail=str(now))
-            bar.refresh()
-            over.wait(_INTERVAL)
+        for now in readings:
+            if now.stage != stage:
+                stage = now.stage
+                bar.reset(row, description=stage)
+            done, total = _share(now)
+            bar.update(row, completed=done, total=total, detail=str(now), refresh=True)

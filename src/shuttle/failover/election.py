@@ -1,0 +1,202 @@
+"""One scheduler's part in the election, and the writes that only the master can make.
+
+A scheduler that cannot be sure of its session starts again, in place, as a standby. That stops
+every thread at once, which no orderly shutdown could.
+"""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from typing import Any, NoReturn, TypeVar
+
+from kazoo.exceptions import ConnectionLoss, KazooException, NodeExistsError, NoNodeError
+from kazoo.handlers.threading import KazooTimeoutError
+
+from shuttle.errors import ShuttleError, UsageError
+from shuttle.failover.directory import ClusterName, Master, NotMasterError, disconnect, logger
+from shuttle.shuffle.store import mark_site, read_site
+from shuttle.storage import Location
+
+T = TypeVar("T")
+
+_CHECKS_PER_TIMEOUT = 20
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A job on the cluster's roll."""
+
+    epoch: int
+    ended: bool = False
+
+
+class Election:
+    """Every method blocks, except `start`."""
+
+    def __init__(self, name: ClusterName, session_timeout: float, folder: Location) -> None:
+        self.name = name
+        self.folder = folder
+        """The cluster's own folder in the store."""
+        self._timeout = session_timeout
+        self._pause = session_timeout / _CHECKS_PER_TIMEOUT
+        self._stopping = threading.Event()
+        self._zookeeper: Any = None
+        self._candidate = ""
+
+    def start(self, on_elected: Callable[[], object]) -> None:
+        """Stand for election. `on_elected` is called on another thread, and must not block."""
+        threading.Thread(target=self._run, args=(on_elected,), name="election", daemon=True).start()
+
+    def stop(self) -> None:
+        """Make way for a standby at once."""
+        self._stopping.set()
+        if self._zookeeper:
+            disconnect(self._zookeeper)
+
+    def announce(self, address: str) -> None:
+        data = Master.announcement(address, self._timeout)
+        self._as_master(lambda change: change.set_data(self.name.path("master"), data))
+
+    def confirm(self) -> None:
+        """Return only if this scheduler is still the master."""
+        self._as_master(lambda change: None)
+
+    def roll(self) -> dict[str, Entry]:
+        """The cluster's jobs, from the one that changed longest ago."""
+        jobs = self._insist(lambda: self._zookeeper.get_children(self.name.path("jobs")))
+        nodes = {job: node for job in jobs if (node := self._read(self.name.path("jobs", job)))}
+        order = sorted(nodes, key=lambda job: nodes[job][1].mzxid)
+        return {job: Entry(**json.loads(nodes[job][0])) for job in order}
+
+    def enter(self, job: str, last_claim: int) -> int:
+        """Put `job` on the roll, and give an epoch above any that it has had.
+
+        A deposed master gets none, so whatever it claims ranks below its successor's claim.
+        """
+        node = self._read(self.name.path("jobs", job))
+        epoch = 1 + max(last_claim, Entry(**json.loads(node[0])).epoch if node else 0)
+        self.record(job, Entry(epoch))
+        return epoch
+
+    def record(self, job: str, entry: Entry | None) -> None:
+        """Change the roll. None strikes the job off."""
+        path = self.name.path("jobs", job)
+
+        def write(change: Any) -> None:
+            exists = self._zookeeper.exists(path)
+            if entry:
+                (change.set_data if exists else change.create)(
+                    path, json.dumps(asdict(entry)).encode()
+                )
+            elif exists:
+                change.delete(path)
+
+        self._as_master(write)
+
+    def step_down(self, why: str) -> NoReturn:
+        if self._stopping.is_set():
+            raise NotMasterError("this scheduler is closing")
+        logger.warning("%s; starting again as a standby of %s", why, self.name)
+        os.execve(sys.executable, sys.orig_argv, os.environ)
+
+    def _run(self, on_elected: Callable[[], object]) -> None:
+        try:
+            self._zookeeper = self.name.connect(self._timeout, insist=True)
+            self._join()
+            logger.info("Standing by for %s", self.name)
+            self._campaign(on_elected)
+        except (ShuttleError, KazooException) as error:
+            if not self._stopping.is_set():
+                why = error if isinstance(error, ShuttleError) else repr(error)
+                logger.critical("Cannot be a scheduler of %s: %s", self.name, why)
+                self.stop()
+                os._exit(1)
+
+    def _join(self) -> None:
+        zookeeper, candidates = self._zookeeper, self.name.path("candidates")
+        try:
+            for path in (candidates, self.name.path("jobs")):
+                zookeeper.ensure_path(path)
+            with zookeeper.Lock(self.name.path("joining")):
+                mark_site(self.folder)
+                site = read_site(self.folder).encode()
+                for other in zookeeper.get_children(candidates):
+                    if (node := self._read(f"{candidates}/{other}")) and node[0] != site:
+                        raise UsageError(
+                            f"{self.folder.parent} is not the store that its other schedulers "
+                            "see; give them all the same --store, on storage that they share"
+                        )
+                self._candidate = zookeeper.create(
+                    f"{candidates}/scheduler-", site, ephemeral=True, sequence=True
+                )
+        except KazooException:
+            if zookeeper.connected:
+                raise
+            self.step_down("Lost ZooKeeper")
+
+    def _campaign(self, on_elected: Callable[[], object]) -> None:
+        elected, deadline = False, time.monotonic() + self._timeout
+        while not self._stopping.is_set():
+            asked = time.monotonic()
+            if asked >= deadline:
+                self.step_down(f"No answer from ZooKeeper for {self._timeout:g} s")
+            with suppress(KazooException, KazooTimeoutError):
+                if self._holds_office(deadline):
+                    if not elected:
+                        elected = True
+                        on_elected()
+                elif elected:
+                    self.step_down("This master was deposed")
+                deadline = asked + self._timeout
+            self._stopping.wait(self._pause)
+
+    def _holds_office(self, deadline: float) -> bool:
+        """Whether this scheduler is the master. If nobody is, it tries to be."""
+
+        def answer(request: Any) -> Any:
+            return request.get(timeout=max(deadline - time.monotonic(), 0))
+
+        zookeeper, master = self._zookeeper, self.name.path("master")
+        if not (own := answer(zookeeper.exists_async(self._candidate))):
+            self.step_down("ZooKeeper has ended this scheduler's session")
+        if holder := answer(zookeeper.exists_async(master)):
+            return bool(holder.ephemeralOwner == own.ephemeralOwner)
+        with suppress(NodeExistsError):
+            answer(zookeeper.create_async(master, ephemeral=True))
+        return False  # until the next look, which also sees who won
+
+    def _as_master(self, write: Callable[[Any], object]) -> None:
+        """Make a change that ZooKeeper refuses once the session that won the election is over."""
+
+        def commit() -> list[object]:
+            change = self._zookeeper.transaction()
+            change.check(self._candidate, 0)
+            write(change)
+            return list(change.commit())
+
+        if any(isinstance(result, Exception) for result in self._insist(commit)):
+            self.step_down("This master was deposed")
+
+    def _read(self, path: str) -> Any:
+        with suppress(NoNodeError):
+            return self._insist(lambda: self._zookeeper.get(path))
+        return None
+
+    def _insist(self, call: Callable[[], T]) -> T:
+        """`_campaign` ends the process if ZooKeeper stays away."""
+        while True:
+            try:
+                return call()
+            except NoNodeError:
+                raise
+            except ConnectionLoss:
+                time.sleep(self._pause)
+            except KazooException as error:
+                self.step_down(f"ZooKeeper answered {error!r}")

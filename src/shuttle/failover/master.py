@@ -1,0 +1,184 @@
+"""The job master of a scheduler that stands for election.
+
+Three things keep a deposed master harmless. Its epochs rank below its successor's, so the journal
+takes nothing more from it, and no stage starts without the journal. It cleans up after a job only
+once ZooKeeper has recorded the job's end, after which no successor takes the job. And its workers
+are replaced.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+from contextlib import suppress
+
+from distributed import Scheduler
+
+from shuttle import storage
+from shuttle.errors import ClusterError, JobError, ShuttleError, UsageError
+from shuttle.failover.directory import NotMasterError, logger
+from shuttle.failover.election import Election, Entry
+from shuttle.jobs import Report
+from shuttle.jobs.job import Job
+from shuttle.jobs.journal import Journal, Owner, find_journals, journal_folder
+from shuttle.jobs.journal.keyring import Keyring
+from shuttle.jobs.master import ENDINGS_KEPT, JobMaster
+from shuttle.jobs.messages import Ending, Request, Status
+from shuttle.settings.jobs import JobSettings
+from shuttle.shuffle.master import ShuffleMaster
+from shuttle.storage import Location
+
+
+class ElectedJobMaster(JobMaster):
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        shuffles: ShuffleMaster,
+        settings: JobSettings,
+        election: Election,
+    ) -> None:
+        super().__init__(scheduler, shuffles, settings)
+        self._election = election
+        self._name = election.name
+        self._serving = False
+        self._closing = False
+        self._roll: dict[str, Entry] = {}  # from the one that changed longest ago
+
+    def on_start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._election.start(lambda: loop.call_soon_threadsafe(self._spawn, self._take_office()))
+
+    def check_serving(self) -> None:
+        if not self._serving:
+            raise NotMasterError(
+                f"the scheduler at {self._scheduler.address} is a standby; "
+                f"give {self._name} as the scheduler, to reach the master"
+            )
+
+    async def open(self, request: Request) -> str:
+        self.check_serving()
+        if request.store and str(self._root(request.store)) != str(self._root(None)):
+            raise UsageError(
+                f"jobs on {self._name} use its store, {self._root(None)}, where a standby "
+                "can find them; leave out -T"
+            )
+        return await super().open(dataclasses.replace(request, store=None))
+
+    def attach(self, job: str, client: str) -> None:
+        """Tie an adopted job to its client again, so that it ends if the client goes away."""
+        if running := self._jobs.get(job):
+            running.request = dataclasses.replace(running.request, client=client)
+            running.detached = False
+
+    async def wait(self, job: str) -> Ending:
+        ending = await super().wait(job)
+        if ending.status.state != "abandoned":
+            return ending
+        await asyncio.to_thread(self._election.confirm)  # or its successor has the last word
+        if self._closing:
+            raise NotMasterError(f"the master of {self._name} closed while it ran job {job}")
+        return ending
+
+    async def close(self) -> None:
+        self._serving, self._closing = False, True
+        await super().close()
+        await asyncio.to_thread(self._election.stop)
+
+    async def _take_office(self) -> None:
+        try:
+            self._roll = await asyncio.to_thread(self._election.roll)
+            ended = {job: entry for job, entry in self._roll.items() if entry.ended}
+            running = [job for job in self._roll if job not in ended]
+            reads = (asyncio.to_thread(self._read_ending, *each) for each in ended.items())
+            for ending in filter(None, await asyncio.gather(*reads)):
+                self._endings[ending.status.job] = ending
+            await asyncio.gather(*map(self._carry_on, running))
+            self._serving = not self._closing
+            address = self._scheduler.contact_address or self._scheduler.address
+            await asyncio.to_thread(self._election.announce, address)
+            logger.info("Master of %s, with %d jobs taken over", self._name, len(self._jobs))
+        except Exception:
+            if not self._closing:
+                logger.exception("Could not take office")
+                self._election.step_down("This master cannot serve")
+
+    async def _carry_on(self, job: str) -> None:
+        store = self._root(None)
+        try:
+            if await self.adopt(depose=True, prefix=job):
+                if running := self._jobs.get(job):
+                    running.runner.notes["a standby took over as master during the job"] = None
+                return
+            why = "it had recorded nothing yet"
+            if await asyncio.to_thread(find_journals, store, job):
+                why = "its data passed through its client, or its journal is damaged"
+                journal = await self._journal(store, job, resume=True)
+                await journal.take_over()
+                await journal.release()  # to `shuttle clean`
+        except ShuttleError as error:
+            why = str(error)
+        failure = JobError(f"job {job} lost its master and cannot go on: {why}; run it again")
+        status = Status(job, "", "", "failed", False, 0.0, error=failure)
+        self._endings[job] = ending = Ending(status, Report(job=job))
+        await self._settle(ending)
+
+    async def _journal(self, store: Location, job: str, resume: bool) -> Journal:
+        folder = journal_folder(store, job)
+        last = (await asyncio.to_thread(Owner.of, folder)).epoch if resume else 0
+        earlier = self._roll.get(job)
+        epoch = await asyncio.to_thread(self._election.enter, job, last)
+        self._roll[job] = Entry(epoch)
+        if earlier and earlier.ended:
+            await asyncio.to_thread(self._remove_ending, job, earlier)
+        return Journal(folder, epoch)
+
+    async def _live(self, job: Job) -> Ending:
+        job.settle = self._settle
+        ending = await job.live()
+        if not (self._closing or self._roll.get(job.id, Entry(0, True)).ended):
+            await self._settle(ending)  # it was abandoned, and no successor would do better
+        return ending
+
+    async def _settle(self, ending: Ending) -> bool:
+        """Record how a job ended, for its client and any later master. False if too late."""
+        job = ending.status.job
+        entry = Entry(self._roll[job].epoch, ended=True)
+        try:
+            await asyncio.to_thread(self._write_ending, ending, entry)
+            await asyncio.to_thread(self._election.record, job, entry)
+        except ClusterError:
+            return False
+        del self._roll[job]
+        self._roll[job] = entry
+        ended = [each for each in self._roll.items() if each[1].ended]
+        for old in ended[:-ENDINGS_KEPT]:
+            del self._roll[old[0]]
+            self._spawn(asyncio.to_thread(self._strike_off, *old))
+        return True
+
+    # Endings are pickles, so they stay in the store, which is trusted as ZooKeeper need not be.
+
+    def _ending_file(self, job: str, entry: Entry) -> Location:
+        return self._election.folder / f"{job}-{entry.epoch}.ending"
+
+    def _write_ending(self, ending: Ending, entry: Entry) -> None:
+        job = ending.status.job
+        try:
+            storage.write_file(self._ending_file(job, entry), [Keyring().dumps(ending)])
+        except Exception as error:  # a full store must not keep a job from cleaning up
+            logger.warning("A later master will not know how job %s ended: %s", job, error)
+
+    def _read_ending(self, job: str, entry: Entry) -> Ending | None:
+        with suppress(ShuttleError):
+            ending: Ending = Keyring().loads(storage.read_file(self._ending_file(job, entry)))
+            return ending
+        return None
+
+    def _remove_ending(self, job: str, entry: Entry) -> None:
+        with suppress(ShuttleError):
+            storage.remove_file(self._ending_file(job, entry))
+
+    def _strike_off(self, job: str, entry: Entry) -> None:
+        self._remove_ending(job, entry)
+        with suppress(NotMasterError):
+            self._election.record(job, None)

@@ -1,0 +1,59 @@
+import sys
+
+import dask.config
+import pytest
+
+from shuttle.errors import ClusterError, UsageError
+from shuttle.failover.candidacy import prepare_election
+from shuttle.failover.directory import ClusterName, disconnect
+from shuttle.session.line import open_line
+from shuttle.settings.failover import FailoverSettings
+from shuttle.settings.shuffle import ShuffleSettings
+from tests.support.clusters import HTTP_FLAGS, SCHEDULER_FLAGS, Process
+
+
+def test_a_name_has_hosts_and_one_word():
+    name = ClusterName.parse("zk://one:2181,[::1]:2182,three/prod-1/")
+    assert (name.hosts, name.name) == ("one:2181,[::1]:2182,three", "prod-1")
+    for url in ("zk://one", "zk:///prod", "zk://one/a/b", "zk://one:x/a", "zk://one:99999/a"):
+        with pytest.raises(UsageError, match="is not zk://HOSTS/NAME"):
+            ClusterName.parse(url)
+
+
+def test_the_missing_extra_is_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "kazoo", None)
+    with pytest.raises(UsageError, match=r"pip install 'dask-shuttle\[zookeeper\]'"):
+        ClusterName.parse("zk://one/prod")
+
+
+def test_blocks_must_outlive_workers(zookeeper_server, tmp_path):
+    failover = FailoverSettings(zookeeper=f"zk://{zookeeper_server}/refused")
+    with pytest.raises(UsageError, match="--in-memory"):
+        prepare_election(failover, ShuffleSettings(store=str(tmp_path), in_memory=True))
+
+
+def test_a_scheduler_with_no_store_is_refused_before_it_listens(zookeeper_server):
+    flags = ("--preload", "shuttle.plugin", "--zookeeper", f"zk://{zookeeper_server}/refused")
+    scheduler = Process("dask-scheduler", *SCHEDULER_FLAGS, *HTTP_FLAGS, *flags)
+    try:
+        assert scheduler.wait() != 0
+    finally:
+        scheduler.kill()
+    assert "needs a --store that every scheduler sees" in scheduler.output
+    assert "Scheduler at" not in scheduler.output
+
+
+def test_a_client_is_told_of_an_unknown_name_and_of_a_cluster_with_no_master(zookeeper_server):
+    url = f"zk://{zookeeper_server}/empty"
+    with pytest.raises(ClusterError, match="knows no cluster named empty"), open_line(url):
+        pass
+    name = ClusterName.parse(url)
+    zookeeper = name.connect()
+    zookeeper.ensure_path(name.path())
+    disconnect(zookeeper)
+    with (
+        dask.config.set({"shuttle.failover.master-wait": "100ms"}),
+        pytest.raises(ClusterError, match=r"has had no master for 0\.1 s"),
+        open_line(url),
+    ):
+        pass
