@@ -264,3 +264,11 @@ def test_a_wide_table_takes_memory_for_its_cells_and_not_for_its_keys(table):
     tracemalloc.stop()
     assert output == header + "".join(rows)
     assert peak < 60_000_000
+
+
+def test_rows_above_a_later_header_are_not_dropped_as_a_title(table):
+    with pytest.raises(InputError, match="the lines above it look like rows"):
+        table("name,n\nzed,1\n", "bob,2\nname,n\ncy,3\n", by="name")
+    assert (
+        table("May\nname,n\nz,1\n", "June\nname,n\nc,3\n", by="name") == "May\nname,n\nc,3\nz,1\n"
+    )

@@ -109,3 +109,11 @@ def test_too_little_scratch_space_is_refused_before_any_work(sort, tmp_path, mon
 def test_a_store_that_is_no_folder_is_refused(sort, write):
     with pytest.raises(UsageError, match=r"-T: .*input-0 is not a folder"):
         sort(TEXT, temporary_directory=write(""), chunk_size="100K")
+
+
+def test_an_earlier_output_in_an_input_folder_is_not_sorted_in_again(write):
+    folder = write("b\na\n", "in/one").parent
+    shuttle.sort(folder, folder / "out")
+    with pytest.raises(UsageError, match="If it is an earlier output, remove it"):
+        shuttle.sort(folder, folder / "out")
+    assert (folder / "out").read_bytes() == b"a\nb\n"

@@ -90,3 +90,13 @@ def test_a_named_pipe_is_written_to_and_not_replaced(write, tmp_path):
         assert (tmp_path / "pipe").read_bytes() == in_order(TEXT)
     assert process.returncode == 0
     assert (tmp_path / "pipe").is_fifo()
+
+
+def test_one_ctrl_d_ends_what_is_typed_on_a_terminal():
+    keyboard, terminal = os.openpty()
+    os.write(keyboard, b"b\na\n\x04")
+    try:
+        assert run_sort(stdin=terminal).stdout == b"a\nb\n"
+    finally:
+        os.close(keyboard)
+        os.close(terminal)

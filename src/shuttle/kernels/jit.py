@@ -31,19 +31,19 @@ class _Cache(caching.NullCache):  # type: ignore[misc]
         self._function = function
 
     @functools.cached_property
-    def _files(self) -> Any:
+    def files(self) -> Any:
         try:
             return caching.FunctionCache(self._function)
         except RuntimeError:  # neither the package nor the user's cache folder can be written
             return None
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        return self._files and self._files._load_overload(signature, context)
+        return self.files and self.files._load_overload(signature, context)
 
     def save_overload(self, signature: Any, compiled: Any) -> None:
-        if self._files:
+        if self.files:
             with contextlib.suppress(OSError):  # a full disk must not stop the sort itself
-                self._files.save_overload(signature, compiled)
+                self.files.save_overload(signature, compiled)
 
 
 def kernel(function: F) -> F:
@@ -69,10 +69,14 @@ class _FirstRunNotice(event.Listener):  # type: ignore[misc]
     given = False
 
     def on_start(self, compiling: Any) -> None:
-        if not self.given and compiling.data["dispatcher"].__module__.startswith("shuttle."):
+        dispatcher = compiling.data["dispatcher"]
+        if not self.given and isinstance(cache := getattr(dispatcher, "_cache", None), _Cache):
             self.given = True
+            later = "later runs skip this step"
+            if not cache.files:
+                later = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder you can write"
             logging.getLogger(__name__).warning(
-                "shuttle: compiling kernels for this kind of job; later runs skip this step"
+                "shuttle: compiling kernels for this job; %s", later
             )
 
     def on_end(self, compiled: Any) -> None:

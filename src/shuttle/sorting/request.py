@@ -57,11 +57,17 @@ def open_request(
     _refuse_conversion(name, target, compression)
     if not by_extension(f"part{extension}"):
         extension = extensions(inputs[0].name)[0] if inputs else ""
+    replaced = [each for each in inputs if _same_file(location, each.original)]
+    if replaced and len(inputs) > 1 and all(e.original and e.original.relative for e in replaced):
+        raise UsageError(
+            f"{target} is among the files of a folder or pattern to sort. If it is an earlier "
+            "output, remove it; if it is an input, name the files one by one"
+        )
     target = replace(
         target,
         extension=extension or ".parquet" * (name == "parquet"),
         compression=compression,
-        replaces_input=any(_same_file(location, each.original) for each in inputs),
+        replaces_input=bool(replaced),
     )
     format, header, bodies = open_format(name, options, inputs)
     return Request(options, bodies, target, format, name, header)

@@ -73,10 +73,10 @@ def standard_input_file() -> Spooled | None:
 
 
 def read_stream(name: str, codec: Codec | None) -> Iterator[bytes]:
+    path = 0 if name == STANDARD_INPUT else name
     try:
-        with open(
-            0 if name == STANDARD_INPUT else name, "rb", closefd=name != STANDARD_INPUT
-        ) as file:
+        # Unbuffered, or a terminal's Ctrl-D would only end one read and not the input.
+        with open(path, "rb", buffering=0, closefd=path != 0) as file:
             yield from codec.read(file, name) if codec else iter(lambda: file.read(MIB), b"")
     except OSError as error:
         raise InputError(f"cannot read {name}: {error.strerror}") from None

@@ -148,6 +148,8 @@ def _starts_alike(file: Input, head: Head) -> bool:
 def _require_alike(first: Input, first_head: Head, file: Input, head: Head) -> None:
     if head.names != first_head.names:
         problem = f"its columns are {head.names}, not {first_head.names}"
+    elif head.rows_above and head.top != first_head.top:
+        problem = "the lines above it look like rows, and would be lost"
     elif head.delimiter != first_head.delimiter:
         problem = f"its delimiter is {head.delimiter!r}, not {first_head.delimiter!r}"
     elif head.ending[-1] != first_head.ending[-1]:

@@ -45,6 +45,7 @@ class Head:
     names: list[str]
     delimiter: bytes
     ending: bytes
+    rows_above: bool = False  # the title has a line as full as a row
 
 
 def read_head(file: Input, options: OrderOptions, usual: bytes) -> Head | None:
@@ -107,7 +108,9 @@ class _Top:
         header = self._header(rows, delimiter)
         if header is None:
             return None
-        return Head(self.text[: header.end], header.cells, delimiter, self.ending)
+        title = [] if self.options.header else [row for row in rows if row.end <= header.start]
+        rows_above = any(row.filled >= header.filled for row in title)
+        return Head(self.text[: header.end], header.cells, delimiter, self.ending, rows_above)
 
     def _rows(self, delimiter: bytes, position: int) -> Iterator[Row]:
         stop = re.escape(delimiter + self.ending[-1:])

@@ -167,14 +167,13 @@ class RowCodec:
             return text_cells(array)
         if types.is_struct(kind):
             return inner.encode([array.field(i) for i in range(kind.num_fields)], len(array))
-        offsets: Any
         if types.is_fixed_size_list(kind):
             offsets = (np.arange(len(array) + 1) + array.offset) * kind.list_size
         elif _is_view(kind):
             offsets = _starts(array.value_lengths().fill_null(0).to_numpy())
         else:
-            offsets = np.frombuffer(array.buffers()[1], _offset_type(kind))[array.offset :]
-            offsets = offsets[: len(array) + 1].astype(np.int64)
+            stored: Offsets = np.frombuffer(array.buffers()[1], _offset_type(kind))
+            offsets = stored[array.offset :][: len(array) + 1].astype(np.int64)
         items = array.flatten() if _is_view(kind) else array.values[offsets[0] : offsets[-1]]
         rows = inner.encode([items], len(items))
         return Cells(rows.data, rows.starts[offsets - offsets[0]])
@@ -187,7 +186,7 @@ class RowCodec:
         children = [restored(a, kind.field(i).type) for i, a in enumerate(inner.decode(rows))]
         buffers = [valid]
         if not types.is_struct(kind) and not types.is_fixed_size_list(kind):
-            offsets = rows.starts.searchsorted(cells.starts).astype(_offset_type(kind))
+            offsets: Offsets = rows.starts.searchsorted(cells.starts).astype(_offset_type(kind))
             buffers += map(
                 pa.py_buffer, [offsets, np.diff(offsets)] if _is_view(kind) else [offsets]
             )
