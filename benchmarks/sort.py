@@ -59,18 +59,25 @@ def run(bench):
             continue
         source = data.generate(bench.folder, case.generator, bench.size)
         small = data.generate(bench.folder, case.generator, 100_000)
-        time_process([*command("shuttle", case, small, target), "--chunk-size", "20K"])  # compiles
-        timings, digests = {}, {}
-        for tool in tools:
-            if line := command(tool, case, source, target):
-                timings[tool] = bench.time(line, partial(reset, source, target), {"LC_ALL": "C"})
-                if timings[tool]:
-                    digests[tool] = digest(target)
-        target.unlink(missing_ok=True)
-        if len(set(digests.values())) > 1:
-            sys.exit(f"{name}: the outputs differ: {digests}")
-        cells = [timings.get(tool, "") or ("failed" if tool in timings else "") for tool in tools]
-        print_row(name, *cells, ratio(timings))
+        warm_up = [*command("shuttle", case, small, target), "--chunk-size", "20K"]
+        lines = {tool: command(tool, case, source, target) for tool in tools}
+        compare(bench, name, warm_up, lines, source, target, digest)
+
+
+def compare(bench, name, warm_up, commands, source, target, fingerprint):
+    """Time each tool's command, check that they agree, and print a row. `warm_up` compiles."""
+    time_process(warm_up)
+    timings, outputs = {}, {}
+    for tool, line in commands.items():
+        if line:
+            timings[tool] = bench.time(line, partial(reset, source, target), {"LC_ALL": "C"})
+            if timings[tool]:
+                outputs[tool] = fingerprint(target)
+    target.unlink(missing_ok=True)
+    if len(set(outputs.values())) > 1:
+        sys.exit(f"{name}: the outputs differ: {outputs}")
+    cells = [timings.get(tool, "") or ("failed" if tool in timings else "") for tool in commands]
+    print_row(name, *cells, ratio(timings))
 
 
 def reset(source, target):
