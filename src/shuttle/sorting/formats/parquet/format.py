@@ -19,7 +19,7 @@ from shuttle.sorting.formats.parquet import reading
 from shuttle.sorting.formats.parquet.footer import MAGIC, Part, joined_footer
 from shuttle.sorting.formats.parquet.keys import fixed_key
 from shuttle.sorting.formats.parquet.rows import Cells as Rows
-from shuttle.sorting.formats.parquet.rows import RowCodec, plain, text_cells, varies
+from shuttle.sorting.formats.parquet.rows import RowCodec, null_mask, plain, text_cells, varies
 from shuttle.sorting.formats.parquet.writing import Writing
 from shuttle.sorting.formats.table import Cells, Table
 from shuttle.sorting.inputs import Input
@@ -122,8 +122,10 @@ class Parquet(Table):
             yield fixed_key(key, array)
         if not varies(array.type):
             return
-        data, starts = text_cells(array.fill_null(b"") if array.null_count else array)
+        data, starts = text_cells(array)
         begins, ends, count = starts[:-1], starts[1:], len(array)
+        if array.null_count:
+            ends = np.where(null_mask(array), begins, ends)
         if is_typed(key):
             size, name = int(starts[-1]), f"key {index}"
             yield encode_column(KeyType.TEXT, data, begins, ends, count, size, scratch, name)

@@ -7,7 +7,7 @@ from pyarrow import types
 from shuttle.kernels.jit import Bytes
 from shuttle.kernels.scratch import SLACK
 from shuttle.sorting.cells.spec import ColumnKey
-from shuttle.sorting.formats.parquet.rows import fixed_bytes, varies
+from shuttle.sorting.formats.parquet.rows import fixed_bytes, null_mask, varies
 from shuttle.sorting.keys.encode import KeyColumn
 
 
@@ -21,8 +21,7 @@ def fixed_key(key: ColumnKey, array: pa.Array) -> KeyColumn:
         keys[:, 1:].view(f"V{width - 1}")[:] = values.view(f"V{width - 1}")
     if array.null_count:
         # The bytes of a descending key are inverted later.
-        null = array.is_null().to_numpy(zero_copy_only=False)
-        keys[null] = 0 if key.nulls_first != key.descending else 2
+        keys[null_mask(array)] = 0 if key.nulls_first != key.descending else 2
     return KeyColumn(data, np.arange(len(array) + 1) * width)
 
 

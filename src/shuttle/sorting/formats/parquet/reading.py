@@ -141,7 +141,7 @@ def sample_rows(groups: Sequence[Group], schema: pa.Schema, keys: list[str], cou
         left = min(groups[index].rows, _SAMPLED_ROWS * share)
         step = max(left * _SAMPLED_GROUPS // (count * share), 1)
         for columns in groups[index].batches(pa.schema(map(schema.field, keys)), 1 << 14, keys):
-            rows = np.arange(0, len(columns[0]), step)
+            rows = pa.arange(0, len(columns[0]), int(step))
             taken = {
                 name: plain(column).take(rows) for name, column in zip(keys, columns, strict=True)
             }

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 from pyarrow import types
 
 from shuttle.errors import InputError
@@ -72,6 +73,14 @@ def fixed_bytes(array: pa.Array) -> Bytes:
     return values.reshape(len(array), width)
 
 
+def null_mask(array: pa.Array) -> NDArray[np.bool_]:
+    """Where a plain array that has nulls has them. Arrow's own conversions would import pandas."""
+    bits = np.frombuffer(array.buffers()[0], np.uint8)[array.offset >> 3 :]
+    skipped = array.offset & 7
+    valid = np.unpackbits(bits, count=skipped + len(array), bitorder="little")
+    return ~valid[skipped:].view(np.bool_)
+
+
 def text_cells(array: pa.Array) -> Cells:
     """The cells of a plain string or binary array, with slack."""
     _, offsets, data = array.buffers()
@@ -113,7 +122,7 @@ class RowCodec:
             else:
                 slot[:] = fixed_bytes(array).view(slot.dtype)[:, 0]
             if array.null_count:
-                null = array.is_null().to_numpy(zero_copy_only=False)
+                null = null_mask(array)
                 heads["nulls"][:, index >> 3] |= null.view(np.uint8) << (index & 7)
                 if not varies(array.type):
                     slot[null] = (
