@@ -1,4 +1,6 @@
+import socket
 import uuid
+from functools import partial
 
 import pytest
 
@@ -9,14 +11,14 @@ from tests.servers import FaultyProxy
 @pytest.fixture
 def url_in(request, tmp_path):
     """Gives the URL of a new folder in a kind of store."""
-    made = []
 
     def new(kind):
         roots = {"disk": tmp_path, "memory": "memory://copies"}
         root = roots.get(kind) or request.getfixturevalue(f"{kind}_url")
-        made.append(f"{root}/{uuid.uuid4().hex[:8]}")
-        request.addfinalizer(lambda url=made[-1]: storage.remove_tree(storage.Location.parse(url)))
-        return made[-1]
+        folder = storage.Location.parse(f"{root}/{uuid.uuid4().hex[:8]}")
+        # Connected now, as the environment that leads to the server is gone by the teardown.
+        request.addfinalizer(partial(folder.store.remove_tree, folder))
+        return str(folder)
 
     return new
 
@@ -25,3 +27,12 @@ def url_in(request, tmp_path):
 def proxy(s3_server):
     with FaultyProxy(s3_server.endpoint) as proxy:
         yield proxy
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_default_endpoint():
+    """Whatever loses its endpoint meets a closed port of ours, and never Amazon's."""
+    with socket.socket() as holder, pytest.MonkeyPatch.context() as patch:
+        holder.bind(("127.0.0.1", 0))
+        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{holder.getsockname()[1]}")
+        yield

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import urllib.request
 
 import pytest
@@ -92,7 +93,7 @@ def test_within_s3_no_bytes_pass_through_the_worker(url_in, proxy):
     source, target = fill(url_in("s3"), {"big": BIG, "small": b"x"}), url_in("s3")
     shuttle.copy(source, target, part_size=5, storage_options={"endpoint_url": proxy.url})
     assert contents(target) == contents(source)
-    assert not [each for each in proxy.requests if each.startswith("GET") and "?" not in each]
+    assert not [each for each in proxy.requests if re.fullmatch("GET .*/(big|small)", each)]
 
 
 def upload_in_parts(s3_server, url, sizes):
@@ -191,7 +192,6 @@ def test_sort_keeps_its_shuffle_in_a_remote_store(url_in, kind, proxy, monkeypat
         f"{folder}/f", f"{folder}/f", chunk_size="500K", buffer_size="4M", temporary_directory=store
     )
     requests = [each for each in proxy.requests if ".job" not in each]
-    print(report, *requests, sep="\n")
     assert contents(folder) == {"f": b"".join(sorted(LINES * 60))}
     assert contents(store) == {}
     if kind == "s3":

@@ -1,6 +1,7 @@
 """`shuttle.copy`."""
 
 import dataclasses
+import inspect
 import os
 import sys
 import time
@@ -107,7 +108,7 @@ def copy(
 def _job_options(given: dict[str, Any]) -> JobOptions:
     known = {field.name for field in dataclasses.fields(JobOptions)}
     for name in given.keys() - known:
-        raise unknown_name("", name, known | set(copy.__kwdefaults__ or ()))
+        raise unknown_name("", name, known | set(inspect.signature(copy).parameters))
     return JobOptions(**{name: value for name, value in given.items() if value is not None})
 
 

@@ -15,6 +15,7 @@ from shuttle.session.control import checkpoint
 _TASKS_AT_ONCE = 2  # one task's last requests overlap the next task's first
 _TRIES = 3
 _CHECK_SECONDS = 0.1
+_GRACE_SECONDS = 3.0  # for requests in flight to end, before cleaning up regardless
 
 
 @dataclass(frozen=True)
@@ -54,18 +55,22 @@ class _Run:
 
     def stage(self, stage: Stage) -> StageResult:
         # In threads even for one task, so that Ctrl-C never lands between a write and its record.
-        with ThreadPoolExecutor(_TASKS_AT_ONCE) as pool:
-            try:
-                tasks = [pool.submit(self._task, stage, item) for item in stage.items]
-                running = set(tasks)
-                while running:
-                    ended, running = wait(running, _CHECK_SECONDS, FIRST_EXCEPTION)
-                    for task in ended:
-                        task.result()
-                    checkpoint()
-            except BaseException:
-                self._stopped.set()
-                raise
+        pool, tasks = ThreadPoolExecutor(_TASKS_AT_ONCE), []
+        try:
+            for item in stage.items:
+                tasks.append(pool.submit(self._task, stage, item))
+            running = set(tasks)
+            while running:
+                ended, running = wait(running, _CHECK_SECONDS, FIRST_EXCEPTION)
+                for task in ended:
+                    task.result()
+                checkpoint()
+        except BaseException:
+            self._stopped.set()
+            wait(tasks, _GRACE_SECONDS)
+            raise
+        finally:
+            pool.shutdown(wait=False)
         return StageResult([task.result() for task in tasks])
 
     def _task(self, stage: Stage, item: object, tries: int = _TRIES) -> Any:

@@ -58,7 +58,7 @@ class Layout:
 
 def plan_layout(request: Request) -> Layout:
     """Refuses a part size that the destination cannot take."""
-    options, small, large = request.options, [], []
+    options, small, large = request.options, list[Output](), list[Output]()
     usual = _part_size(options, Output(request.destination, ()))
     for output in request.outputs:
         (small if output.size <= usual else large).append(output)

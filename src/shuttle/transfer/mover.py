@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,6 +17,7 @@ from shuttle.transfer.layout import Part
 from shuttle.transfer.outputs import Output, Span, cut, length_of
 
 _LOCAL_STEP = MIB  # what is read from disk is still in the processor's cache when it is written
+_PATIENCE = 1.0  # seconds that a stopped attempt gives a server that does not answer
 
 
 class Moved(NamedTuple):
@@ -46,13 +47,19 @@ class _Batch:
         self._failures: list[Exception] = []
 
     def run(self) -> list[Moved]:
-        """Ends only when every request has, so that nothing is written after a clean-up."""
+        """Waits for its requests even if it fails, so that no write follows a clean-up."""
         lanes = min(self._mover.requests, len(self._waiting))
         if all(self._is_on_disk(piece) for piece in self._waiting):
             lanes = min(lanes, 2)  # no waits to overlap, and threads contend for the folder
-        with ThreadPoolExecutor(lanes, "copy") as pool:
-            for _ in range(lanes):
-                pool.submit(self._work)
+        pool = ThreadPoolExecutor(lanes, "copy")
+        working = [pool.submit(self._work) for _ in range(lanes)]
+        pool.shutdown(wait=False)
+        while wait(working, _PATIENCE).not_done:
+            try:
+                self._attempt.check()
+            except CancelledError:
+                wait(working, _PATIENCE)
+                raise
         if self._failures:
             raise self._failures[0]
         return self._moved

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import os
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -90,7 +89,9 @@ def _mirrored(request: Request, into: bool) -> Request:
     if there and not is_folder and (into or not one_file or options.concat is False):
         raise UsageError(f"{destination} is a file, and this copy needs a folder")
     if one_file and not into and (not is_folder or options.concat is False):
-        return dataclasses.replace(request, outputs=[Output.copy_of(*found[0].files, destination)])
+        return dataclasses.replace(
+            request, outputs=[Output.copy_of(found[0].files[0], destination)]
+        )
     outputs, empty = [], list[Location]()
     has_folders = destination.has_folders
     for each in found:
@@ -101,10 +102,10 @@ def _mirrored(request: Request, into: bool) -> Request:
         if each.is_folder and _is_inside(top, each.location):
             raise UsageError(f"cannot copy {each.location} into itself, at {top}")
         for file in each.files:
-            target = top / (file.relative or file.location.name)
+            name = file.relative or file.location.name
             if has_folders:  # where `a//b` and `a/./b` are `a/b`
-                target = target.with_path(posixpath.normpath(f"/{target.path.lstrip('/')}"))
-            outputs.append(Output.copy_of(file, target))
+                name = "/".join(step for step in name.split("/") if step not in ("", "."))
+            outputs.append(Output.copy_of(file, top / name))
         if each.is_folder and has_folders and not (options.include or options.exclude):
             empty += _empty_folders(each.location, top)
     return dataclasses.replace(request, outputs=outputs, empty_folders=tuple(empty))
@@ -176,9 +177,10 @@ def _in_parts(request: Request) -> Request:
 
 def _without_unchanged(request: Request) -> Request:
     targets = [output.target for output in request.outputs]
+    is_tree = not request.options.concat and any(each.is_folder for each in request.found)
     there = (
         in_parallel(storage.file_info, targets)
-        if len(targets) <= _FEW
+        if len(targets) <= _FEW and not is_tree
         else storage.list_files(request.destination, recursive=True)
     )
     by_path = {file.location.path: file for file in there if file and not file.is_folder}
