@@ -44,14 +44,15 @@ class Cluster(ExitStack):
         self._prepare = prepare
         self._processes = []
 
-    def start(self, stores):
-        """Start the scheduler, and a worker for each of `stores`: its own, or None."""
+    def start(self, store, stores):
+        """Start the scheduler with `store`, and a worker for each of `stores`: its own, or None."""
+        config = {"shuttle.shuffle.store": str(store)}  # in a client's, it would be as -T
         self.events, events = _FORKS.Pipe()
         self._orders, orders = _FORKS.Pipe()
-        self.scheduler = self._fork("scheduler", {}, _serve, events, orders)
+        self.scheduler = self._fork("scheduler", config, _serve, events, orders)
         self.address = _receive(self._orders)
         self.workers = []
-        for worker in [self.add_worker(store) for store in stores]:
+        for worker in [self.add_worker(own) for own in stores]:
             worker.address = _receive(worker.news)
 
     def add_worker(self, store):

@@ -55,9 +55,8 @@ class Run(ExitStack):
         data, expected = scenario.data()
         (folder / "input").write_bytes(data)
         self._store, self._outputs = self._disk(), self._disk()
-        config = _CONFIG | {"shuttle.shuffle.store": str(self._store)}
-        self._cluster = self.enter_context(Cluster(folder, config))
-        self._cluster.start([self._own_store() for _ in range(_WORKERS)])
+        self._cluster = self.enter_context(Cluster(folder, _CONFIG))
+        self._cluster.start(self._store, [self._own_store() for _ in range(_WORKERS)])
         self._sort()
         self._follow()
         outcome = self._judge(expected)
@@ -137,7 +136,7 @@ class Run(ExitStack):
             if "interrupted" in self._excuses:
                 return
             cluster.kill_all()
-            cluster.start([worker.store for worker in cluster.workers])
+            cluster.start(self._store, [worker.store for worker in cluster.workers])
             self._sort("--resume")
         else:
             if len(able) == 1:

@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 
+import dask.config
 import pytest
 
 from shuttle import storage
@@ -96,3 +97,14 @@ def test_a_store_that_refuses_is_not_tried_again(cluster, hand, tmp_path):
     with pytest.raises(storage.AccessError, match="no such folder"):
         run(Transpose(hand), choice)
     assert set(hand.runs("map").values()) == {1}
+
+
+def test_clean_removes_a_kept_shuffle_when_told_how_old(start_cluster, hand, store, capsys):
+    with dask.config.set({"shuttle.shuffle.keep": True}):
+        cluster = start_cluster(workers=1)
+    cluster.job(Transpose(hand))
+    now = ["--older-than", "0"]
+    for flags, left in (([], 1), ([*now, "--dry-run"], 1), (now, 0)):
+        assert shuttle(["clean", "-T", str(store), *flags]) == 0
+        assert len(os.listdir(store)) == left
+    assert capsys.readouterr().out.count("Would remove shuffle") == 1

@@ -16,6 +16,7 @@ class World:
     """Plays the workers of a runner."""
 
     def __init__(self, workers="ab", threads=1, tasks=4, kind="sort", streamed=False, **settings):
+        settings = {"straggler_time": 1.0} | settings
         self.runner = Runner("job", JobSettings(**settings), settings.get("seed", 0))
         self.now = 0.0
         self.running: dict[str, Launch] = {}

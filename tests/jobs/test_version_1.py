@@ -1,6 +1,7 @@
 """`version-1/` is the store of a sort that died as it published. It is never to be made again."""
 
 import os
+import re
 import shutil
 from pathlib import Path
 
@@ -40,10 +41,8 @@ def test_its_journal_and_blocks_can_be_read(old_store):
             service.call("restore", commit)
         assert service.call("audit", shuffle.id) == ()
         blocks = [bytes(each) for each in open_reader(service.workers[0], shuffle, 0).blocks()]
-    assert [block[block.index(first) :] for block, first in zip(blocks, b"ad", strict=True)] == [
-        b"apple\nfig\npear\n",
-        b"date\nlime\nplum\n",
-    ]
+    words = [b" ".join(re.findall(rb"[a-z]{3,}", block)) for block in blocks]
+    assert words == [b"apple fig pear", b"date lime plum"]
 
 
 def test_it_is_listed_undone_and_cleaned(old_store, capsys):

@@ -41,13 +41,13 @@ def command(
     from shuttle.shuffle.store import store_root
 
     try:
-        idle = 0.0 if older_than in (None, "0") else duration(older_than)
+        idle = None if older_than is None else 0.0 if older_than == "0" else duration(older_than)
     except ValueError as error:
         raise UsageError(f"--older-than: {error}") from None
     if folders:
         if store or scheduler or dry_run:
             raise UsageError("a FOLDER does not go with -T, --scheduler or --dry-run")
-        found, idle = [], _OUTPUT_IDLE if older_than is None else idle
+        found, idle = [], _OUTPUT_IDLE if idle is None else idle
         for folder in map(storage.Location.parse, folders):
             if folder.is_local and not os.path.isdir(folder.path):
                 raise UsageError(f"cannot clean {folder}: no such folder")

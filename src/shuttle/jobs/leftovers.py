@@ -28,20 +28,20 @@ class Leftover:
     """Why some of it is still there."""
 
 
-def clean(store: Location, idle: float, dry_run: bool = False) -> list[Leftover]:
-    """Remove the jobs and shuffles that have been dead for `idle` seconds."""
-    leftovers = _clean_jobs(store, idle, dry_run)
-    if not dry_run:
-        # Such as the input that a client was still feeding, before its job had a journal.
-        kept = {
-            shuffle_id(job, name)
-            for job, folder in find_journals(store).items()
-            if (history := History.read(folder))
-            for name in history.stages
-        }
-        strays = shuffle_store.sweep(store, max(idle, _SHUFFLE_LEASE), kept)
-        leftovers += [Leftover(f"shuffle {folder}") for folder in strays]
-    return leftovers
+def clean(store: Location, idle: float | None, dry_run: bool = False) -> list[Leftover]:
+    """Remove the jobs and shuffles that have been dead for `idle` seconds, or are surely dead."""
+    leftovers = _clean_jobs(store, idle or 0.0, dry_run)
+    journalled = {
+        shuffle_id(job, name)
+        for job, folder in find_journals(store).items()
+        if (history := History.read(folder))
+        for name in history.stages
+    }
+    # The others were kept, or are no job's. Only on a disk does a lock protect those in use.
+    if idle is None or not store.is_local:
+        idle = max(idle or 0.0, _SHUFFLE_LEASE)
+    strays = shuffle_store.sweep(store, idle, journalled, dry_run)
+    return leftovers + [Leftover(f"shuffle {folder}") for folder in strays]
 
 
 def clean_outputs(folder: Location, idle: float, recursive: bool) -> list[Leftover]:

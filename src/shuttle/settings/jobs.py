@@ -12,7 +12,7 @@ class JobSettings(Section):
     redundancy: int = setting(1, whole(1), "Run each task on this many workers; the first wins.")
     speculation: bool = setting(True, flag, "Give a straggler a duplicate when a slot is free.")
     straggler_time: float = setting(
-        1.0, duration, "An attempt is no straggler until it has run for this long."
+        0.5, duration, "An attempt is no straggler until it has run for this long."
     )
     # A drill at probability 0.5 then gives up on one task in 10^12.
     max_failures: int = setting(40, whole(1), "Fail the job when a task has failed this often.")

@@ -167,7 +167,12 @@ class Depot:
     def read_into(self, shelf: str, segment: int, offset: int, buffer: Bytes) -> None:
         name = f"{shelf}/{segment_name(segment)}"
         if self.folder.is_local:
-            self._resources.files.read_into(f"{self.folder.path}/{name}", offset, buffer)
+            try:
+                self._resources.files.read_into(f"{self.folder.path}/{name}", offset, buffer)
+            finally:
+                # A late reader must not keep a segment open, and so its space in use, for good.
+                if self._sealed or shelf in self._released:
+                    self._resources.files.forget(f"{self.folder.path}/{shelf}")
             return
         try:
             storage.read_into(self.folder / name, offset, buffer)

@@ -147,10 +147,12 @@ def _last_sign_of_life(folder: Location) -> float:
     return max((file.mtime for file in files), default=time.time())
 
 
-def sweep(root: Location, retention: float, live: Container[str] = ()) -> list[Location]:
+def sweep(
+    root: Location, retention: float, live: Container[str] = (), dry_run: bool = False
+) -> list[Location]:
     """Remove the shuffles, bar those with `live` ids, that nobody has used for `retention` seconds.
 
-    Gives the folders that were removed.
+    Gives the folders that were, or would be, removed.
     """
     removed = []
     for id, folder in _shuffles(root).items():
@@ -158,7 +160,8 @@ def sweep(root: Location, retention: float, live: Container[str] = ()) -> list[L
             continue
         try:
             if time.time() - _last_sign_of_life(folder) >= retention:
-                storage.remove_tree(folder)
+                if not dry_run:
+                    storage.remove_tree(folder)
                 removed.append(folder)
         except ShuttleError as error:
             logger.warning("Could not sweep %s: %s", folder, error)
