@@ -16,10 +16,14 @@ from distributed import Client
 
 from shuttle.errors import ClusterError, UsageError
 from shuttle.internals.rpc import connect_once
+from shuttle.jobs import Identity
 from shuttle.session.certificate import throwaway_security
 from shuttle.session.cluster import ClusterChoice, open_cluster
+from shuttle.session.job import open_job
+from shuttle.session.options import JobOptions
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.sizes import GIB, MIB
+from tests.jobs.plans import Stagehand, Transpose
 from tests.support.clusters import PATIENCE, wait_until
 
 PRELUDE = "from shuttle.session.cluster import ClusterChoice, open_cluster\nimport os, sys\n"
@@ -171,6 +175,25 @@ def test_workers_die_with_a_killed_parent(tmp_path):
     script.kill()
     assert script.communicate(timeout=PATIENCE) == ("", "")
     wait_until(lambda: has_ended(worker), "the worker to end")
+
+
+def test_a_job_fails_with_the_reason_when_its_last_worker_process_dies(tmp_path):
+    plan = Transpose(Stagehand(tmp_path))
+    plan.hand.hold("reduce", 0)
+    with ThreadPoolExecutor(1) as pool, open_cluster(ClusterChoice(workers=1)) as cluster:
+
+        def run():
+            with open_job(cluster, Identity("test", "the output"), JobOptions()) as job:
+                job.run(plan)
+
+        (pid,) = cluster.client.run(os.getpid).values()
+        running = pool.submit(run)
+        plan.hand.wait_for("reduce", 0)
+        os.kill(pid, signal.SIGKILL)
+        for job in (running.result, run):
+            with pytest.raises(ClusterError, match="has ended: killed by SIGKILL"):
+                job()
+    assert plan.hand.outputs() == []
 
 
 def test_a_worker_that_cannot_start_is_an_error(tmp_path, monkeypatch):

@@ -158,3 +158,10 @@ def hang_up(client: Client) -> None:
 
     if loop := client.loop:
         loop.add_callback(close)
+
+
+class OneConnectionClient(Client):
+    """It does not dial a lost scheduler again, as its jobs there have ended or moved."""
+
+    async def _reconnect(self) -> None:
+        self.scheduler_comm = None

@@ -13,7 +13,7 @@ from typing import Any
 from distributed import Scheduler
 
 from shuttle import rpc
-from shuttle.errors import CancelledError, DataLostError, UsageError
+from shuttle.errors import CancelledError, DataLostError, ShuttleError, UsageError
 from shuttle.jobs import leftovers
 from shuttle.jobs.job import Job, ShutdownError
 from shuttle.jobs.journal import History, Journal, Owner, find_journals, journal_folder
@@ -48,6 +48,7 @@ class JobMaster(rpc.Endpoint):
         self._jobs: dict[str, Job] = {}
         self._endings: OrderedDict[str, Ending] = OrderedDict()
         self._next_sweep: dict[str, float] = {}
+        self._hopeless: ShuttleError | None = None
         self._opening = asyncio.Lock()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -189,6 +190,12 @@ class JobMaster(rpc.Endpoint):
             for job in self._jobs.values():
                 job.dispatcher.task_ended(key, erred=finish == "erred")
 
+    def give_up(self, why: ShuttleError) -> None:
+        """Fail every job, present or future, as no worker will ever come."""
+        self._hopeless = why
+        for job in self._jobs.values():
+            job.stop(why)
+
     async def close(self) -> None:
         for job in self._jobs.values():
             job.stop(ShutdownError(f"the scheduler closed while it ran job {job.id}"))
@@ -212,6 +219,8 @@ class JobMaster(rpc.Endpoint):
             if id in self._jobs:
                 raise UsageError(f"cannot resume job {id}: it is still running")
             journal = await self._journal(store, id, request.resume)
+        if self._hopeless:
+            raise self._hopeless
         shuffles = JobShuffles(id, self._shuffles, request.store)
         self._endings.pop(id, None)
         job = self._jobs[id] = Job(id, request, settings, self._scheduler, shuffles, journal)

@@ -10,7 +10,7 @@ from distributed import Client
 
 from shuttle import rpc
 from shuttle.errors import ClusterError, UsageError
-from shuttle.internals.cluster import configured_security
+from shuttle.internals.cluster import OneConnectionClient, configured_security
 from shuttle.internals.rpc import connect_once
 from shuttle.plugin import Installation, ensure_installed
 from shuttle.session.control import checkpoint
@@ -32,7 +32,9 @@ def connect(address: str, patience: float = _ANSWER_SECONDS) -> Iterator[Client]
             if "://" not in address and security.require_encryption:
                 address = f"tls://{address}"
             run_on(loop, _knock(address, security.get_connection_args("client"), patience))
-            client = Client(address, loop=loop, security=security, set_as_default=False)
+            client = OneConnectionClient(  # type: ignore[no-untyped-call]
+                address, loop=loop, security=security, set_as_default=False
+            )
         except (OSError, ValueError, TypeError, RuntimeError) as error:
             raise ClusterError(
                 f"cannot reach a Dask scheduler at {address}: {_why(error)}"

@@ -7,6 +7,7 @@ from contextlib import ExitStack, contextmanager
 from distributed import Client, Scheduler, Security, Worker
 from tornado.ioloop import IOLoop
 
+from shuttle.errors import ClusterError
 from shuttle.internals.cluster import (
     no_security,
     private_config,
@@ -51,6 +52,7 @@ def with_processes(
             loop = stack.enter_context(background_loop())
             scheduler, services, client = _start(stack, loop, settings, security)
         processes.join(scheduler.address, threads, security)
+        processes.when_all_end(lambda why: loop.add_callback(_give_up, services, why))
         stop_batching(scheduler, client)
         stack.callback(lambda: run_on(loop, _wind_down(services)))
         yield client, tuple(services.describe().workers)
@@ -75,6 +77,11 @@ def _start(
     )
     stack.callback(client.close)
     return scheduler, services, client
+
+
+def _give_up(services: SchedulerServices, why: ClusterError) -> None:
+    if services.jobs:
+        services.jobs.give_up(why)
 
 
 async def _start_worker(scheduler: Scheduler, threads: int) -> Worker:

@@ -9,9 +9,12 @@ from __future__ import annotations
 import os
 import pickle
 import select
+import signal
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -81,6 +84,15 @@ class WorkerProcesses:
                 )
         self._joined = True
 
+    def when_all_end(self, tell: Callable[[ClusterError], object]) -> None:
+        """Call `tell`, on another thread, once no process is left."""
+
+        def watch() -> None:
+            ends = sorted({_describe_end(child.wait()) for child in self._children})
+            tell(ClusterError(f"every worker process has ended: {'; '.join(ends)}"))
+
+        threading.Thread(target=watch, name="worker-processes", daemon=True).start()
+
     def __exit__(self, *error: object) -> None:
         """The scheduler has told the workers to close by now. Those that do not are killed."""
         deadline = time.monotonic() + (_EXIT_SECONDS if self._joined else 0)
@@ -97,3 +109,11 @@ class WorkerProcesses:
             for child in self._children:
                 with suppress(BrokenPipeError), child:
                     pass  # closes its pipes and reaps it
+
+
+def _describe_end(status: int) -> str:
+    if status == -signal.SIGKILL:
+        return "killed by SIGKILL, as when memory runs out (a smaller -S uses less)"
+    if status < 0:
+        return f"killed by signal {-status} ({signal.strsignal(-status)})"
+    return f"exit status {status}"
