@@ -40,6 +40,7 @@ class OpenFiles:
         self._files: dict[str, _File] = {}
 
     def read_into(self, path: str, offset: int, buffer: Bytes) -> None:
+        file: _File | None
         try:
             file = self._files.get(path) or self._open(path)
             done = 0
@@ -50,6 +51,8 @@ class OpenFiles:
                 done += count
         except OSError as error:
             raise StoreError(f"cannot read {path}: {error.strerror}") from None
+        finally:
+            file = None  # or an error's traceback would keep it open until the next collection
 
     def _open(self, path: str) -> _File:
         self._limit = self._limit or _allowance()
