@@ -28,13 +28,18 @@ def with_schemas(partitions: int) -> int:
 
 
 def write_frame(
-    frame: Any, name: str, map: int, column: str, partitions: int, ignore_index: bool
+    frame: Any, name: str, map: int, column: str, partitions: int, ignore_index: bool, labels: Any
 ) -> None:
-    """Send each row of `frame` to the partition in `column`, which itself stays behind."""
+    """Send each row of `frame` to the partition in `column`, which itself stays behind.
+
+    `labels` is the type that the names of the other columns should have.
+    """
     if not isinstance(frame, pd.DataFrame):
         raise UsageError(f"shuttle shuffles pandas frames, not {type(frame).__qualname__}")
     frame = frame.copy(deep=False)
     places = frame.pop(column).to_numpy(np.int32)
+    if frame.columns.dtype != labels:
+        frame.columns = frame.columns.astype(labels)
     if len(places) and not 0 <= places.min() <= places.max() < partitions:
         raise UsageError(f"column {column!r} names a partition that is not among {partitions}")
 

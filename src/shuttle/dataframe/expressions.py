@@ -32,8 +32,14 @@ def lower(shuffle: Any) -> Any:
         frame = type(frame)(
             *(SearchKeys(*o.operands) if type(o) is FindDivisions else o for o in frame.operands)
         )
-    maps = ShuttleMap(frame, column, shuffle.npartitions_out, shuffle.ignore_index)
     meta = frame._meta.drop(columns=column)
+    # That column's name has made all labels objects, even if they were numbers.
+    before = getattr(frame.operands[0], "_meta", None)
+    if getattr(before, "ndim", 0) == 2 and list(before.columns) == list(meta.columns):
+        meta.columns = before.columns
+    maps = ShuttleMap(
+        frame, column, shuffle.npartitions_out, shuffle.ignore_index, meta.columns.dtype
+    )
     return ShuttleRead(
         ShuttleBarrier(maps),
         meta.reset_index(drop=True) if shuffle.ignore_index else meta,
@@ -51,7 +57,7 @@ class SearchKeys(FindDivisions):
 
 
 class ShuttleMap(Blockwise):
-    _parameters = ["frame", "column", "partitions_out", "ignore_index"]  # noqa: RUF012
+    _parameters = ["frame", "column", "partitions_out", "ignore_index", "labels"]  # noqa: RUF012
 
     @functools.cached_property
     def _meta(self) -> Any:
@@ -65,6 +71,7 @@ class ShuttleMap(Blockwise):
 class ShuttleBarrier(Expr):
     _parameters = ["frame"]  # noqa: RUF012
     _meta = None
+    asks_for_fusion = True
 
     def _divisions(self) -> tuple[None, None]:
         return None, None

@@ -2,7 +2,7 @@
 
 A block is a header of two words, its rows and its schema's id, and then a section for each lane,
 each padded to whole words. A fixed lane has one item a row. A text lane has a word with its number
-of bytes, an int32 length a row (-1 for null), and the bytes. A pickle has its length, and its bytes.
+of bytes, an int32 length a row (-1 for null), and the bytes. A pickle has its size and bytes.
 
 Each kernel works on one lane of all blocks. `at[i]` is where that lane starts in block i, and the
 kernel moves it on to the next.

@@ -14,14 +14,10 @@ def hash_keys(
     frame: Any, keys: Any, name: str, partitions: int, meta: Any, index_shuffle: bool
 ) -> Any:
     """`frame` with a column `name` of partition numbers."""
-    named = isinstance(keys, list) and keys and not index_shuffle and frame.ndim == 2
-    if (
-        named
-        and len(frame)
-        and all(_is_number(each, key) for each in (frame, meta) for key in keys)
-    ):
-        if _hashes_as_dask_does():
-            return frame.assign(**{name: _hash(frame, keys, partitions)})
+    named = isinstance(keys, list) and keys and not index_shuffle and frame.ndim == 2 and len(frame)
+    numbers = named and all(_is_number(each, key) for each in (frame, meta) for key in keys)
+    if numbers and _hashes_as_dask_does():
+        return frame.assign(**{name: _hash(frame, keys, partitions)})
     return AssignPartitioningIndex.operation(frame, keys, name, partitions, meta, index_shuffle)
 
 

@@ -7,6 +7,7 @@ needed: nothing is left that it could compute again.
 
 import asyncio
 import logging
+import math
 import secrets
 import time
 from dataclasses import dataclass, field
@@ -26,7 +27,7 @@ from shuttle.shuffle.master import ShuffleMaster
 
 logger = logging.getLogger(__name__)
 
-_STRAGGLER_FACTOR = 3  # times the mean of the maps that have committed
+_STRAGGLER_FACTOR = 3  # times what such a map usually takes
 
 
 @dataclass
@@ -34,8 +35,6 @@ class _Open:
     shuffle: Shuffle
     barriers: dict[Key, list[Key]] = field(default_factory=dict)  # each with its maps' keys
     committed: set[int] = field(default_factory=set)
-    seconds: float = 0.0  # that those took
-    started: dict[int, tuple[Key, float]] = field(default_factory=dict)  # maps sent to workers
     twins: dict[int, Key] = field(default_factory=dict)
     totals: Totals | None = None
 
@@ -102,8 +101,6 @@ class GraphShuffles(SchedulerPlugin):
         if not self.master.commit(commit) or entry is None or map in entry.committed:
             return
         entry.committed.add(map)
-        if started := entry.started.pop(map, None):
-            entry.seconds += time.monotonic() - started[1]
         twin = entry.twins.pop(map, None)
         for barrier, maps in list(entry.barriers.items()):
             self._maps.pop(maps[map], None)
@@ -113,13 +110,8 @@ class GraphShuffles(SchedulerPlugin):
 
     def transition(self, key: Key, start: str, finish: str, *args: Any, **kwargs: Any) -> None:
         # Dask is in the middle of its own changes, so ours wait for the next turn of the loop.
-        if key in self._maps:
-            entry, map = self._maps[key]
-            entry.started.pop(map, None)
-            if finish == "processing":
-                entry.started[map] = key, time.monotonic()
-            elif finish == "memory":  # what it committed to has been closed and opened again
-                asyncio.get_running_loop().call_soon(graphs.run_again, self.scheduler, key)
+        if finish == "memory" and key in self._maps:  # it committed to an earlier opening
+            asyncio.get_running_loop().call_soon(graphs.run_again, self.scheduler, key)
         elif finish == "forgotten" and key in self._barriers:
             self._drop_barrier(key)
 
@@ -157,20 +149,28 @@ class GraphShuffles(SchedulerPlugin):
         task.add_done_callback(self._tasks.discard)
 
     async def _keep_watching(self) -> None:
+        """Duplicate the maps that keep a worker idle for too long."""
+        since: dict[Key, float] = {}
         while True:
             await asyncio.sleep(self._settings.heartbeat_interval)
-            for entry in list(self.open.values()):
-                if entry.committed and self.scheduler.idle:
-                    self._duplicate_stragglers(entry)
+            now, watch = time.monotonic(), self._maps and self.scheduler.idle
+            running = graphs.under_way(self.scheduler, self._maps) if watch else ()
+            since = {key: since.get(key, now) for key in running}
+            for key, start in since.items():
+                if now - start >= self._settings.straggler_time and self.scheduler.idle:
+                    try:
+                        self._duplicate_if_late(key, now - start)
+                    except Exception:  # the others may still get theirs
+                        logger.exception("Could not duplicate %s", key)
+                        since[key] = math.inf
 
-    def _duplicate_stragglers(self, entry: _Open) -> None:
-        usual = entry.seconds / len(entry.committed)
-        late = time.monotonic() - max(self._settings.straggler_time, _STRAGGLER_FACTOR * usual)
-        for map, (key, since) in list(entry.started.items()):
-            if since < late and map not in entry.twins and key in self._maps:
-                twin = (f"shuttle-duplicate-{entry.shuffle.id}", map)
-                if graphs.duplicate(self.scheduler, key, twin, entry.twins.values()):
-                    entry.twins[map] = twin
+    def _duplicate_if_late(self, key: Key, seconds: float) -> None:
+        entry, map = self._maps[key]
+        late = seconds >= _STRAGGLER_FACTOR * graphs.usual_seconds(self.scheduler, key)
+        if late and entry.committed and map not in entry.twins:
+            twin = (f"shuttle-duplicate-{entry.shuffle.id}", map)
+            if graphs.duplicate(self.scheduler, key, twin):
+                entry.twins[map] = twin
 
 
 class _Desk(rpc.Endpoint):

@@ -6,6 +6,7 @@ Each hook hands every other method straight to Dask's own code.
 import functools
 import inspect
 from collections.abc import Callable
+from importlib.metadata import version
 from typing import Any
 
 import dask
@@ -23,7 +24,7 @@ _PARAMETERS = {
 
 def moved(what: object) -> UsageError:
     return UsageError(
-        f"shuttle cannot shuffle dataframes with Dask {dask.__version__}, whose internals differ "
+        f"shuttle cannot shuffle dataframes with Dask {version('dask')}, whose internals differ "
         f"from those it was tested with ({what}); upgrade dask-shuttle, or use another method"
     )
 
@@ -52,9 +53,11 @@ def route_bags(method: str, groupby: Callable[[Any, Any, int | None], Any]) -> N
 @functools.cache
 def route_frames(method: str, lower: Callable[[Any], Any]) -> None:
     """Have `lower` turn each abstract shuffle that asks for `method` into an expression."""
+    from dask._expr import Expr
     from dask.dataframe.dask_expr import _merge, _shuffle
+    from dask.dataframe.dask_expr._expr import optimize_blockwise_fusion
 
-    original = _shuffle.Shuffle._lower
+    original, optimize = _shuffle.Shuffle._lower, Expr.optimize
     meta, broadcasts = _shuffle.ShuffleBase._meta.func, _merge.Merge.is_broadcast_join.func
 
     def routed(self: Any) -> Any:
@@ -76,6 +79,14 @@ def route_frames(method: str, lower: Callable[[Any], Any]) -> None:
 
         return answer
 
+    @functools.wraps(optimize)
+    def fusing(self: Any, *args: Any, **kwargs: Any) -> Any:
+        """`persist` fuses blockwise steps, but `compute` does not; our graphs count on it."""
+        plan = optimize(self, *args, **kwargs)
+        ours = any(hasattr(type(step), "asks_for_fusion") for step in plan.walk())
+        return optimize_blockwise_fusion(plan) if ours else plan
+
+    setattr(Expr, "optimize", fusing)  # noqa: B010
     setattr(_shuffle.Shuffle, "_lower", routed)  # noqa: B010
     # Dask broadcasts joins, and drops an ignored index, only for methods that it knows.
     _cache_on(_merge.Merge, "is_broadcast_join", as_with_tasks(broadcasts, "shuffle_method"))

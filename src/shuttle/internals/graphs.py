@@ -1,10 +1,10 @@
 """Changes to the scheduler's task graph, for which Dask has no public hooks."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from dask.task_spec import DataNode
+from dask.task_spec import DataNode, Task
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import _cull
@@ -14,6 +14,7 @@ Graph = dict[Key, Any]
 
 # Dask forgets this client's tasks as soon as they finish or fail.
 _OWNER = "fire-and-forget"
+_MOST_STEPS = 32
 
 
 def edit_new_graphs(scheduler: Scheduler, edit: Callable[[Graph], bool]) -> Callable[[], None]:
@@ -75,18 +76,41 @@ def run_again(scheduler: Scheduler, key: Key) -> None:
         _apply(scheduler, {key: "released"})
 
 
-def duplicate(scheduler: Scheduler, key: Key, twin: Key, busy: Iterable[Key]) -> bool:
-    """Run the task `key` also as `twin`, if it is unrestricted and another worker is idle."""
-    task = scheduler.tasks[key]
-    taken = {scheduler.tasks[each].processing_on for each in busy if each in scheduler.tasks}
-    idle = [w for w in scheduler.idle.values() if w is not task.processing_on and w not in taken]
-    restricted = task.worker_restrictions or task.host_restrictions or task.resource_restrictions
-    if restricted or not idle or task.run_spec is None:
+def under_way(scheduler: Scheduler, wanted: Container[Key]) -> set[Key]:
+    """The `wanted` tasks that are on a worker, or whose last few steps before them are."""
+    found = set()
+    for worker in scheduler.workers.values():
+        for task in worker.processing:
+            for _ in range(_MOST_STEPS):
+                if task.key in wanted:
+                    found.add(task.key)
+                    break
+                if not task.waiters:
+                    break
+                task = next(iter(task.waiters))
+    return found
+
+
+def usual_seconds(scheduler: Scheduler, key: Key) -> float:
+    """How long tasks like `key` and its own steps take. Dask forgets this when one runs late."""
+    return sum(max(step.prefix.duration_average, 0.0) for step in _own_steps(scheduler, key))
+
+
+def duplicate(scheduler: Scheduler, key: Key, twin: Key) -> bool:
+    """Run `key` and its own steps again, as the one task `twin`, if an idle worker may."""
+    steps = _own_steps(scheduler, key)
+    busy = {step.processing_on for step in steps}
+    idle = [worker for worker in scheduler.idle.values() if worker not in busy]
+    restricted = any(
+        step.worker_restrictions or step.host_restrictions or step.resource_restrictions
+        for step in steps
+    )
+    if restricted or not idle or not any(busy):
         return False
     now = time.time()
     scheduler._create_taskstate_from_graph(
         start=now,
-        dsk={twin: task.run_spec.substitute({}, key=twin)},
+        dsk={twin: Task.fuse(*(s.run_spec.substitute({}, key=s.key) for s in steps), key=twin)},
         keys={twin},
         ordered={twin: 0},
         client=_OWNER,
@@ -102,6 +126,17 @@ def duplicate(scheduler: Scheduler, key: Key, twin: Key, busy: Iterable[Key]) ->
 def drop_duplicate(scheduler: Scheduler, twin: Key) -> None:
     if twin in scheduler.tasks:
         scheduler.client_releases_keys([twin], _OWNER)
+
+
+def _own_steps(scheduler: Scheduler, key: Key) -> list[Any]:
+    """The task, and the nearest of those above it that nothing else needs."""
+    steps = [scheduler.tasks[key]]
+    for step in steps:
+        for above in step.dependencies:
+            own = not above.who_wants and above.dependents <= {*steps} and above not in steps
+            if own and isinstance(above.run_spec, Task) and len(steps) < _MOST_STEPS:
+                steps.append(above)
+    return steps
 
 
 def _apply(scheduler: Scheduler, changes: dict[Key, Any]) -> None:

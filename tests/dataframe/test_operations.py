@@ -1,0 +1,257 @@
+"""Dask's operations with `shuffle_method="shuttle"`, against pandas."""
+
+import dask
+import dask.bag as db
+import dask.dataframe as dd
+import numpy as np
+import pandas as pd
+import pytest
+from dask.dataframe.dask_expr import _shuffle
+from dask.utils import key_split
+from pandas.testing import assert_frame_equal, assert_series_equal
+
+import shuttle
+from shuttle.dataframe.expressions import ShuttleMap, ShuttleRead
+from shuttle.errors import ClusterError, UsageError
+from tests.support.clusters import LoopbackCluster
+from tests.support.frames import by_row, from_parts
+
+pytestmark = pytest.mark.usefixtures("client")
+
+SHUTTLE = {"shuffle_method": "shuttle"}
+RANDOM = np.random.default_rng(1)
+TABLE = pd.DataFrame(
+    {
+        "key": RANDOM.integers(0, 40, 600),
+        "unique": RANDOM.permutation(600) + 2**62,
+        "value": RANDOM.random(600),
+        "text": pd.array(RANDOM.choice(["a", "bb", "ccc", None], 600), "string[pyarrow]"),
+        "when": pd.date_range("2020-03-28", periods=600, freq="h", tz="Europe/Berlin"),
+        "count": pd.array(RANDOM.choice([1, 2, None], 600), "Int32"),
+    },
+    pd.Index(np.arange(600) * 2, name="id"),
+)
+
+
+def frame(table=TABLE, partitions=5):
+    return dd.from_pandas(table, npartitions=partitions)
+
+
+def found(collection, kind=ShuttleRead):
+    return list(collection.optimize(fuse=False).expr.find_operations(kind))
+
+
+def parts_of(collection):
+    assert found(collection), "this did not go through shuttle"
+    return dask.compute(*collection.to_delayed())
+
+
+def result(collection):
+    assert found(collection), "this did not go through shuttle"
+    return collection.persist().compute()
+
+
+@pytest.mark.parametrize("on", ["key", "text", ["count", "when"], "id"])
+def test_rows_land_where_dask_puts_them_and_keep_their_order(on):
+    ours = parts_of(frame().shuffle(on, **SHUTTLE))
+    theirs = dask.compute(*frame().shuffle(on, shuffle_method="tasks").to_delayed())
+    for one, other in zip(ours, theirs, strict=True):
+        assert_frame_equal(one, other)
+
+
+@pytest.mark.parametrize("partitions", [1, 127, 128, 129, 255, 256, 257])
+def test_partition_counts_at_the_edges_of_small_integers(partitions):
+    table = pd.DataFrame({"key": np.arange(3000)})
+    shuffled = frame(table, 2).shuffle("key", npartitions=partitions, **SHUTTLE)
+    places = pd.util.hash_pandas_object(table.astype(float), index=False) % partitions
+    wanted = sorted({0, partitions // 2, max(partitions - 2, 0), partitions - 1})
+    for place, part in zip(wanted, parts_of(shuffled.partitions[wanted]), strict=True):
+        assert_frame_equal(part, table[places == place])
+
+
+def test_an_ignored_index_is_dropped_and_a_series_stays_one():
+    shuffled = frame().shuffle("key", ignore_index=True, **SHUTTLE)
+    assert shuffled.index.name is None
+    assert all(part.index.equals(pd.RangeIndex(len(part))) for part in parts_of(shuffled))
+    series = frame()["value"].shuffle(on_index=True, **SHUTTLE)
+    assert_series_equal(result(series).sort_index(), TABLE["value"])
+
+
+@pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
+def test_merge(how):
+    other = pd.DataFrame({"key": range(20, 60), "other": np.arange(40.0)})
+    merged = frame().merge(frame(other, 4), on="key", how=how, **SHUTTLE)
+    expected = TABLE.merge(other, on="key", how=how)
+    order = {"by": ["key", "value"], "ignore_index": True}
+    assert_frame_equal(result(merged).sort_values(**order), expected.sort_values(**order))
+
+
+@pytest.mark.filterwarnings("ignore:Merging dataframes with merge column data type mismatches")
+@pytest.mark.parametrize("kind", ["int32", "Int64", "float64"])
+def test_keys_of_different_number_types_find_each_other(kind):
+    left = TABLE[["key", "value"]]
+    right = pd.DataFrame({"key": pd.array(range(40), kind), "other": range(40)})
+    merged = frame(left).merge(frame(right, 4), on="key", **SHUTTLE)
+    assert_frame_equal(by_row(result(merged)), by_row(left.merge(right, on="key")))
+
+
+def test_adjacent_huge_integers_join_and_sort_exactly():
+    left, right = TABLE[["unique", "value"]], TABLE[["unique", "key"]]
+    merged = frame(left).merge(frame(right, 4), on="unique", **SHUTTLE)
+    assert_frame_equal(by_row(result(merged)), by_row(left.merge(right, on="unique")))
+    assert_frame_equal(
+        result(frame().sort_values("unique", **SHUTTLE)), TABLE.sort_values("unique")
+    )
+
+
+def test_join_on_the_index():
+    left, right = TABLE[["key"]], TABLE[["value"]].iloc[::3]
+    joined = frame(left).clear_divisions().join(frame(right, 4), **SHUTTLE)
+    assert_frame_equal(result(joined).sort_index(), left.join(right))
+
+
+@pytest.mark.filterwarnings("ignore:Series.values")  # in Dask's quantiles
+@pytest.mark.parametrize("column", ["value", "when"])
+def test_set_index(column):
+    table = TABLE.sample(frac=1, random_state=0).reset_index(drop=True)
+    indexed = frame(table).set_index(column, **SHUTTLE)
+    expected = table.set_index(column).sort_index()
+    assert_frame_equal(result(indexed), expected)
+    low, high = expected.index[[200, 260]]
+    assert_frame_equal(indexed.loc[low:high].compute(), expected.loc[low:high])
+
+
+@pytest.mark.parametrize("ascending", [True, False])
+def test_sort_values(ascending):
+    by = ["key", "value"]
+    ordered = frame().sort_values(by, ascending=ascending, **SHUTTLE)
+    assert_frame_equal(result(ordered), TABLE.sort_values(by, ascending=ascending))
+
+
+def test_groupby_with_split_out_apply_and_transform():
+    ours, theirs = frame().groupby("key"), TABLE.groupby("key")
+    sums = ours.agg({"value": "sum"}, split_out=3, **SHUTTLE)
+    assert_frame_equal(result(sums).sort_index(), theirs.agg({"value": "sum"}))
+    heads = ours["value"].apply(lambda values: values.iloc[0], meta=("value", "f8"), **SHUTTLE)
+    assert_series_equal(result(heads).sort_index(), theirs["value"].first())
+    running = ours["value"].transform("cumsum", meta=("value", "f8"), **SHUTTLE)
+    assert_series_equal(result(running).sort_index(), theirs["value"].cumsum())
+
+
+@pytest.mark.parametrize("keep", ["first", "last"])
+def test_drop_duplicates_keeps_the_row_that_pandas_keeps(keep):
+    unique = frame().drop_duplicates("key", keep=keep, split_out=3, **SHUTTLE)
+    assert_frame_equal(result(unique).sort_index(), TABLE.drop_duplicates("key", keep=keep))
+
+
+def test_the_config_routes_frames_and_bags():
+    with dask.config.set({"dataframe.shuffle.method": "shuttle"}):
+        firsts = frame().groupby("key")["value"].first(split_out=3)
+        assert_series_equal(result(firsts).sort_index(), TABLE.groupby("key")["value"].first())
+        groups = db.range(50, npartitions=4).groupby(lambda n: n % 7)
+    assert groups.name.startswith("shuttle-")
+    assert dict(groups.compute()) == {k: list(range(k, 50, 7)) for k in range(7)}
+
+
+@pytest.mark.parametrize(("maps", "partitions"), [(1, 1), (3, 1), (1, 3)])
+def test_bag_groupby_survives_fusion(maps, partitions):
+    bag = db.range(12, npartitions=maps).map(str).filter(lambda text: text != "3")
+    groups = bag.groupby(len, shuffle="shuttle", npartitions=partitions)
+    assert sorted(groups.starmap(lambda key, texts: (key, len(texts))).compute()) == [
+        (1, 9),
+        (2, 2),
+    ]
+
+
+def test_results_pass_into_arrays_and_delayed_calls():
+    shuffled = frame(partitions=3).shuffle("key", npartitions=1, **SHUTTLE)
+    assert sorted(shuffled["key"].to_dask_array().compute()) == sorted(TABLE["key"])
+    assert dask.delayed(lambda table: len(table))(shuffled).compute() == len(TABLE)
+
+
+def test_empty_and_all_null_partitions_first_and_in_the_middle():
+    table = TABLE.assign(odd=pd.Series([{"a": 1}, [2], "3"] * 200, TABLE.index, object))
+    nulls = table.iloc[:0].reindex(table.index[:50]).assign(key=0, unique=0)
+    # As after a filter or a read, an empty partition need not have the types of the others.
+    parts = [table.iloc[:0].astype(object), nulls, table.iloc[:0], table.iloc[50:]]
+    shuffled = from_parts(parts, table.iloc[:0]).shuffle("text", npartitions=9, **SHUTTLE)
+    assert all(part.dtypes.equals(table.dtypes) for part in parts_of(shuffled))
+    assert_frame_equal(result(shuffled).sort_index(), pd.concat(parts[1:]))
+    assert_frame_equal(
+        result(from_parts([TABLE.iloc[:0]] * 2).shuffle("key", **SHUTTLE)), TABLE[:0]
+    )
+
+
+def test_categories_that_differ_by_partition_are_united():
+    parts = [
+        pd.DataFrame({"key": range(100), "kind": pd.Categorical([f"{p}-{i}" for i in range(100)])})
+        for p in range(3)
+    ]
+    shuffled = from_parts(parts, dd.utils.clear_known_categories(parts[0].iloc[:0]))
+    got = result(shuffled.shuffle("key", **SHUTTLE))
+    assert len(got["kind"].cat.categories) == 300
+    expected = pd.concat(parts)
+    assert_frame_equal(by_row(got.astype({"kind": str})), by_row(expected.astype({"kind": str})))
+
+
+def test_a_partition_whose_types_differ_from_the_metadata_is_not_cast_to_it():
+    parts = [pd.DataFrame({"key": 1, "x": values}) for values in ([1, 2], [0.5, np.nan])]
+    assert_frame_equal(result(from_parts(parts).shuffle("key", **SHUTTLE)), pd.concat(parts))
+
+
+@pytest.mark.parametrize("labels", [[0, 1, 2], ["key", "x", "x"]])
+def test_odd_column_names_and_a_multiindex(labels):
+    table = TABLE[["key", "value", "unique"]].set_axis(labels, axis=1)
+    table.index = pd.MultiIndex.from_arrays([TABLE.index, TABLE["key"] % 3])
+    parts = [table.iloc[:300], table.iloc[300:]]
+    assert_frame_equal(result(from_parts(parts).shuffle(labels[0], **SHUTTLE)).sort_index(), table)
+
+
+def test_only_the_needed_columns_and_partitions_are_computed():
+    shuffled = frame().shuffle("key", **SHUTTLE)
+    (maps,) = found(shuffled[["value"]], ShuttleMap)
+    assert maps.columns == ["key", "value", "_partitions"]
+    (reads,) = found(shuffled.partitions[3])
+    assert reads.npartitions == 1
+
+
+@pytest.mark.filterwarnings("ignore:Computing mixed collections")
+def test_compute_fuses_each_map_and_reducer_with_its_neighbours(client):
+    merged = frame().merge(frame(TABLE[["key"]]), on="key", **SHUTTLE)
+    both = client.compute([merged, dask.delayed(len)("abc")])
+    assert len(both[0].result()) == len(TABLE.merge(TABLE[["key"]], on="key"))
+    assert both[1].result() == 3
+    future = client.compute(merged.assign(more=1))
+    future.result()
+    keys = client.run_on_scheduler(lambda dask_scheduler: list(dask_scheduler.tasks))
+    assert "shuttlebarrier" in map(key_split, keys)
+    assert "shuttleread" not in map(key_split, keys)
+
+
+def test_a_small_side_is_still_broadcast():
+    small = pd.DataFrame({"key": range(40), "other": range(40)})
+    merged = frame(partitions=40).merge(frame(small, 2), on="key", **SHUTTLE)
+    assert not found(merged)
+    assert len(merged.compute()) == len(TABLE)
+
+
+@pytest.mark.parametrize("method", [None, "tasks", "p2p", "disk"])
+def test_other_methods_are_left_alone(method):
+    assert not found(frame().shuffle("key", shuffle_method=method))
+    assert not db.range(4, npartitions=2).groupby(str).name.startswith("shuttle-")
+
+
+def test_a_moved_seam_is_an_error_for_shuttle_alone(monkeypatch):
+    search = _shuffle._SetPartitionsPreSetIndex
+    monkeypatch.setattr(search, "_parameters", [*search._parameters, "novelty"])
+    with pytest.raises(UsageError, match=r"cannot shuffle dataframes with Dask .* has changed"):
+        frame().shuffle("key", **SHUTTLE).persist()
+    frame().shuffle("key", shuffle_method="tasks").optimize()
+
+
+def test_a_missing_cluster_or_plugin_is_named():
+    shuffled = frame().shuffle("key", force=True, **SHUTTLE)
+    with pytest.raises(shuttle.ShuttleError, match="needs a distributed cluster"):
+        shuffled.compute(scheduler="sync")
+    with LoopbackCluster(workers=1) as bare, pytest.raises(ClusterError, match=r"shuttle\.install"):
+        bare.client.compute(shuffled).result()

@@ -1,0 +1,69 @@
+"""Shuffles of a user's own bytes and tables."""
+
+import re
+from pathlib import Path
+
+import pyarrow as pa
+import pytest
+
+import shuttle
+from shuttle.errors import ClusterError, UsageError
+from tests.support.clusters import LoopbackCluster
+from tests.support.frames import wait_until_empty
+
+
+@pytest.fixture
+def cluster(tmp_path):
+    with LoopbackCluster(workers=2) as cluster:
+        shuttle.install(cluster.client, store=str(tmp_path))
+        yield cluster
+        wait_until_empty(tmp_path)
+
+
+def test_the_first_attempt_to_commit_is_read_in_map_order(cluster):
+    def write(shuffle, map, text):
+        with shuffle.writer(map) as writer:
+            reused = bytearray(text)
+            writer.write(1, reused)
+            reused[0] = ord("!")
+            writer.write(1, b"")
+            if text == b"fails":
+                raise KeyError
+
+    client = cluster.client
+    with shuttle.open_shuffle(client, maps=2, partitions=2) as shuffle:
+        client.submit(write, shuffle, 1, b"second").result()
+        assert isinstance(client.submit(write, shuffle, 0, b"fails").exception(), KeyError)
+        with pytest.raises(ClusterError, match="1 of 2 maps have committed"):
+            shuffle.read(1)
+        write(shuffle, 0, b"first")
+        client.submit(write, shuffle, 0, b"late").result()
+        blocks = client.submit(lambda shuffle: list(shuffle.read(1)), shuffle).result()
+        assert blocks == list(shuffle.read(1)) == [b"first", b"", b"second", b""]
+        assert list(shuffle.read(0)) == []
+        assert shuffle.read_table(0) is None
+        with pytest.raises(UsageError, match="not one Arrow table"):
+            shuffle.read_table(1)
+
+
+def test_the_example_in_the_docs(cluster):
+    text = (Path(__file__).parents[2] / "docs/shuffle-api.md").read_text()
+    names = {"client": cluster.client}
+    exec(re.search(r"```python\n(.*?)```", text, re.DOTALL)[1], names)
+    assert names["tables"] == [pa.table({"n": range(p, 40, 2)}) for p in range(2)]
+
+
+def test_a_shuffle_goes_with_its_client(cluster, tmp_path):
+    client = cluster.add_client()
+    with shuttle.open_shuffle(client, maps=1, partitions=1).writer(0) as writer:
+        writer.write(0, b"x")
+    assert list(tmp_path.glob("*.shuffle"))
+    client.close()
+
+
+def test_bad_counts_and_a_missing_plugin_are_named():
+    with LoopbackCluster(workers=0) as bare:
+        with pytest.raises(UsageError, match="partitions must be"):
+            shuttle.open_shuffle(bare.client, maps=1, partitions=0)
+        with pytest.raises(ClusterError, match=r"shuttle\.install"):
+            shuttle.open_shuffle(bare.client, maps=1, partitions=1)
