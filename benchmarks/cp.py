@@ -131,6 +131,7 @@ def run_on_links(bench, s3, roots, tools):
             line = command(peer, source, target, False)
             timings[peer] = measure(bench, line, target, expected, reaching(links[0].url))
         store = bench.folder / "store"
+        store.mkdir(exist_ok=True)
         cluster = stack.enter_context(ProcessCluster("--store", store, workers=0, threads=2))
         line = [SHUTTLE, "cp", source, target, "--scheduler", cluster.address]
         for count, link in enumerate(links, 1):

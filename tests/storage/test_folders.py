@@ -42,3 +42,13 @@ def test_an_aborted_folder_leaves_nothing(folder):
     with pytest.raises(StoreError):
         staged.write_part(1, "late", [b"data"])
     assert names_in(folder) == []
+
+
+@pytest.mark.parametrize("folder", ["disk", "s3", "hdfs"], indirect=True)
+def test_a_sweep_removes_one_owners_leftovers_only(folder):
+    storage.stage(folder / "a", "dead:1", 1, [1])
+    storage.stage(folder / "b", "dead:2", 1, [1])
+    live = storage.stage(folder / "a", "live:1", 1, [1])
+    storage.remove_owned("dead", folder)
+    live.publish([live.write_part(0, "1", [b"x"])])
+    assert names_in(folder) == ["a"]

@@ -58,6 +58,6 @@ def test_impossible_parts_are_refused_with_advice(total, given, advice):
 
 
 def test_a_body_too_big_for_memory_can_be_sent_twice(monkeypatch):
-    monkeypatch.setattr(body, "_MOST_IN_MEMORY", 4)
+    monkeypatch.setattr(body, "MOST_IN_MEMORY", 4)
     request = body.Body([b"abc", b"de", b"f"], lasting=False)
     assert b"".join(request) == b"".join(request) == b"abcdef"
