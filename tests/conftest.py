@@ -1,6 +1,7 @@
 """What every test runs under: no real credentials, Dask's checks on, private temporary files."""
 
 import os
+import socket
 import tempfile
 
 import dask.config
@@ -8,12 +9,17 @@ import pytest
 
 pytest_plugins = ["tests.servers.fixtures"]
 
+# Bound and never listening: whatever loses its S3 endpoint is refused here, not sent to Amazon.
+_CLOSED_PORT = socket.socket()
+_CLOSED_PORT.bind(("127.0.0.1", 0))
+
 # In the environment, so that the processes that tests start get them too.
 for name in [name for name in os.environ if name.startswith(("AWS_", "DASK_"))]:
     del os.environ[name]
 os.environ.update(
     AWS_ACCESS_KEY_ID="testing",
     AWS_SECRET_ACCESS_KEY="testing",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{_CLOSED_PORT.getsockname()[1]}",
     AWS_DEFAULT_REGION="us-east-1",
     AWS_EC2_METADATA_DISABLED="true",
     AWS_CONFIG_FILE=os.devnull,

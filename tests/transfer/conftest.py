@@ -1,4 +1,3 @@
-import socket
 import uuid
 from functools import partial
 
@@ -27,12 +26,3 @@ def url_in(request, tmp_path):
 def proxy(s3_server):
     with FaultyProxy(s3_server.endpoint) as proxy:
         yield proxy
-
-
-@pytest.fixture(autouse=True, scope="module")
-def no_default_endpoint():
-    """Whatever loses its endpoint meets a closed port of ours, and never Amazon's."""
-    with socket.socket() as holder, pytest.MonkeyPatch.context() as patch:
-        holder.bind(("127.0.0.1", 0))
-        patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{holder.getsockname()[1]}")
-        yield
