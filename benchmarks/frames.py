@@ -101,7 +101,7 @@ def load(number, make, side, rows, total, log):
 
 
 def summarize(part):
-    keys = part["key"] if "key" in part else part.index
+    keys = part.get("key", part.index)
     return pd.Series([len(part), keys.to_numpy().sum()])
 
 

@@ -58,13 +58,15 @@ ODD = {
 
 def assert_round_trip(frame, partitions=5):
     places = np.random.default_rng(0).integers(1, partitions, len(frame)).astype(np.int32)
-    pieces = list(blocks.pack(frame, True, 7, places, partitions))
-    template = blocks.template_of(frame, True)
+    pieces = list(blocks.pack(frame, True, b"odd", places, partitions))
+    schema = blocks.Schema(blocks.template_of(frame, True))
     assert not any(piece.rows[0] or piece.edges[1] for piece in pieces)
     for p in range(1, partitions):
-        batches = [blocks.Batch(x.data, x.edges[p : p + 1]) for x in pieces if x.rows[p]]
+        batches = [
+            blocks.Batch(x.data[: x.edges[-2]], x.edges[p : p + 1]) for x in pieces if x.rows[p]
+        ]
         expected = frame.iloc[np.flatnonzero(places == p)]
-        pd.testing.assert_frame_equal(blocks.unpack(template, len(expected), batches), expected)
+        pd.testing.assert_frame_equal(schema.unpack(len(expected), batches), expected)
     return pieces
 
 
@@ -109,8 +111,8 @@ def test_a_large_frame_is_cut_into_pieces(monkeypatch):
 
 def test_categories_in_another_order_are_another_schema():
     one, other = (pd.DataFrame({"c": pd.Categorical([], list(c))}) for c in ("ab", "ba"))
-    assert blocks.are_alike(one, one.copy())
-    assert not blocks.are_alike(one, other)
+    assert blocks.Schema(one).is_like(blocks.Schema(one.copy()))
+    assert not blocks.Schema(one).is_like(blocks.Schema(other))
 
 
 @pytest.mark.parametrize("keys", [["i"], ["f"], ["b", "u", "f"], ["s"], ["n", "i"]])

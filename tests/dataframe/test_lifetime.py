@@ -130,6 +130,23 @@ def test_a_worker_retires(own_cluster, tmp_path, phase):
     assert all(before.calls().count(map) == 1 for map in done)
 
 
+def test_with_local_disks_a_host_can_go_with_its_disk(tmp_path):
+    after = Probe(tmp_path, held=range(6))
+    with LoopbackCluster(workers=0) as own:
+        shuttle.install(own.client)
+        for disk in (tmp_path / "a", tmp_path / "b"):
+            disk.mkdir()
+            with dask.config.set({"shuttle.worker.store": str(disk)}):
+                own.add_worker()
+        future = own.client.compute(after.after(shuffled(Probe(tmp_path).source(6))))
+        wait_until(lambda: len(after.calls()) == 2)
+        for segment in tmp_path.glob("a/*.shuffle/*/*.seg"):
+            segment.unlink()
+        own.run(own.workers[0].close(executor_wait=False))
+        after.open()
+        assert_whole(future, 6)
+
+
 def test_lost_data_is_an_error_and_a_fresh_computation_is_right(own_cluster, tmp_path):
     client, after = own_cluster.client, Probe(tmp_path, held=range(4))
     frame = after.after(shuffled(Probe(tmp_path).source(4)))

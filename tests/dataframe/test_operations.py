@@ -1,5 +1,8 @@
 """Dask's operations with `shuffle_method="shuttle"`, against pandas."""
 
+import subprocess
+import sys
+
 import dask
 import dask.bag as db
 import dask.dataframe as dd
@@ -207,6 +210,19 @@ def test_odd_column_names_and_a_multiindex(labels):
     assert_frame_equal(result(from_parts(parts).shuffle(labels[0], **SHUTTLE)).sort_index(), table)
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [{"compression": "lz4"}, {"request-size": "1K"}, {"store": "memory://frames"}],
+    ids=str,
+)
+def test_other_settings_of_the_service(settings, tmp_path):
+    config = {f"shuttle.shuffle.{k}": v for k, v in ({"store": str(tmp_path)} | settings).items()}
+    with dask.config.set(config), LoopbackCluster(workers=2) as own:
+        shuttle.install(own.client)
+        got = own.client.compute(frame().shuffle("key", force=True, **SHUTTLE)).result()
+    assert_frame_equal(got.sort_index(), TABLE)
+
+
 def test_only_the_needed_columns_and_partitions_are_computed():
     shuffled = frame().shuffle("key", **SHUTTLE)
     (maps,) = found(shuffled[["value"]], ShuttleMap)
@@ -255,3 +271,8 @@ def test_a_missing_cluster_or_plugin_is_named():
         shuffled.compute(scheduler="sync")
     with LoopbackCluster(workers=1) as bare, pytest.raises(ClusterError, match=r"shuttle\.install"):
         bare.client.compute(shuffled).result()
+
+
+def test_the_plugin_alone_imports_neither_pandas_nor_numba():
+    code = "import sys, shuttle.plugin; assert not {'pandas', 'numba'} & {*sys.modules}"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -12,6 +12,7 @@ from shuttle.dataframe import kernels
 from shuttle.dataframe.columns import codec_for
 from shuttle.dataframe.kernels import HEADER, WORD, Places
 from shuttle.kernels.jit import Bytes, Words
+from shuttle.shuffle.blocks import Buffer, checksum
 from shuttle.sizes import KIB, MIB
 
 # A piece should stay in the cache while it is scattered, checksummed and written; but each piece
@@ -56,15 +57,52 @@ def template_of(frame: Any, keep_index: bool) -> Any:
     return template
 
 
-def are_alike(template: Any, other: Any) -> bool:
-    """Whether blocks made for one template can be read with the other."""
-    dtypes = ([column.dtype for column in _columns(each, True)] for each in (template, other))
-    return (
-        type(template.index) is type(other.index)
-        and template.index.names == other.index.names
-        and template.columns.identical(other.columns)
-        and all(map(_same_dtype, *dtypes))
-    )
+def schema_id(pickled: Buffer) -> int:
+    return checksum(pickled) >> 1
+
+
+class Schema:
+    """Reads the blocks of frames like `template`."""
+
+    def __init__(self, template: Any) -> None:
+        self.template = template
+        self.has_index = not isinstance(template.index, pd.RangeIndex)
+        samples = _columns(template, self.has_index)
+        self._dtypes = [sample.dtype for sample in samples]
+        self._codecs = [codec_for(sample) for sample in samples]
+
+    def is_like(self, other: "Schema") -> bool:
+        """Whether it can read the blocks of `other` too."""
+        return (
+            type(self.template.index) is type(other.template.index)
+            and self.template.index.names == other.template.index.names
+            and self.template.columns.identical(other.template.columns)
+            and all(map(_same_dtype, self._dtypes, other._dtypes))
+        )
+
+    def unpack(self, rows: int, batches: Iterable[Batch]) -> Any:
+        """The frame whose `rows` rows are in `batches`."""
+        template, index = self.template, self.template.index
+        builders = [codec.builder(rows) for codec in self._codecs]
+        for batch in batches:
+            at, counts = batch.starts + HEADER, batch.rows
+            for builder in builders:
+                builder.add(batch.data, at, counts)
+        arrays = [builder.finish() for builder in builders]
+        width = len(template.columns)
+        levels = [pd.Index(a, a.dtype, copy=False, tupleize_cols=False) for a in arrays[width:]]
+        if isinstance(index, pd.MultiIndex):
+            index = pd.MultiIndex.from_arrays(levels, names=index.names)
+        else:
+            index = levels[0].rename(index.name) if self.has_index else pd.RangeIndex(rows)
+        blocks = [
+            (array[np.newaxis] if isinstance(array, np.ndarray) else array, np.array([place]))
+            for place, array in enumerate(arrays[:width])
+        ]
+        frame = create_dataframe_from_blocks(blocks, index, template.columns.copy())
+        if type(template) is not pd.DataFrame:
+            frame = template._constructor(frame)
+        return frame.__finalize__(template)
 
 
 def _same_dtype(one: Any, other: Any) -> bool:
@@ -75,15 +113,20 @@ def _same_dtype(one: Any, other: Any) -> bool:
 
 
 def pack(
-    frame: Any, keep_index: bool, schema: int, places: Places, partitions: int
+    frame: Any, keep_index: bool, schema: bytes, places: Places, partitions: int
 ) -> Iterator[Piece]:
-    """Each row of `frame`, in a block of the partition in `places`, in the order they came."""
+    """Each row of `frame`, in a block of the partition in `places`, in the order they came.
+
+    The first piece also has the pickled `schema`, as the block of one more partition.
+    """
+    id = schema_id(schema)
     columns = _columns(frame, keep_index)
     codecs = [codec_for(column) for column in columns]
     size = min(max(_PIECE, partitions * _SMALLEST_BLOCK), _LARGEST_PIECE)
     pieces = max(1, -(-sum(column.nbytes for column in columns) // size))
     step = max(1, -(-len(frame) // pieces))
     for start in range(0, len(frame), step):
+        extra = np.frombuffer(b"" if start else schema, np.uint8)
         some = kernels.frozen(places[start : start + step])
         rows = np.zeros(partitions, np.int64)
         kernels.count_rows(some, rows)
@@ -96,40 +139,16 @@ def pack(
         edges = np.zeros(partitions + 1, np.int64)
         np.cumsum(sum((lane.sizes for lane in lanes), HEADER * present), out=edges[1:])
         # Arrow's allocator hands out warm pages. Zeroing keeps stale memory out of the padding.
-        data = np.frombuffer(pa.allocate_buffer(edges[-1]), np.uint8)
-        words, headers = data.view(np.int64), edges[:-1][present] // WORD
+        data = np.frombuffer(pa.allocate_buffer(edges[-1] + len(extra)), np.uint8)
+        data[edges[-1] :] = extra
+        blocks = data[: edges[-1]]
+        words, headers = blocks.view(np.int64), edges[:-1][present] // WORD
         at = edges[:-1] + HEADER * present
         for lane in lanes:
             words[(at + lane.sizes)[lane.sizes > 0] // WORD - 1] = 0
-            lane.fill(data, at)
-        words[headers], words[headers + 1] = rows[present], schema
-        yield Piece(data, edges, rows)
-
-
-def unpack(template: Any, rows: int, batches: Iterable[Batch]) -> Any:
-    """The frame like `template` whose `rows` rows are in `batches`."""
-    index = template.index
-    keep_index = not isinstance(index, pd.RangeIndex)
-    builders = [codec_for(column).builder(rows) for column in _columns(template, keep_index)]
-    for batch in batches:
-        at, counts = batch.starts + HEADER, batch.rows
-        for builder in builders:
-            builder.add(batch.data, at, counts)
-    arrays = [builder.finish() for builder in builders]
-    width = len(template.columns)
-    levels = [pd.Index(a, a.dtype, copy=False, tupleize_cols=False) for a in arrays[width:]]
-    if isinstance(index, pd.MultiIndex):
-        index = pd.MultiIndex.from_arrays(levels, names=index.names)
-    else:
-        index = levels[0].rename(index.name) if keep_index else pd.RangeIndex(rows)
-    blocks = [
-        (array[np.newaxis] if isinstance(array, np.ndarray) else array, np.array([place]))
-        for place, array in enumerate(arrays[:width])
-    ]
-    frame = create_dataframe_from_blocks(blocks, index, template.columns.copy())
-    if type(template) is not pd.DataFrame:
-        frame = template._constructor(frame)
-    return frame.__finalize__(template)
+            lane.fill(blocks, at)
+        words[headers], words[headers + 1] = rows[present], id
+        yield Piece(data, np.append(edges, len(data)), np.append(rows, 0))
 
 
 def _columns(frame: Any, keep_index: bool) -> list[Any]:

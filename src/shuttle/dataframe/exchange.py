@@ -11,12 +11,11 @@ import numpy as np
 import pandas as pd
 from distributed.protocol.pickle import dumps
 
-from shuttle.dataframe.blocks import Batch, are_alike, pack, template_of, unpack
+from shuttle.dataframe.blocks import Batch, Schema, pack, schema_id, template_of
 from shuttle.errors import UsageError
 from shuttle.graphs.tasks import Source, Ticket, run_map, run_reducer
 from shuttle.internals.expressions import concat
 from shuttle.shuffle.access import Writer
-from shuttle.shuffle.blocks import Buffer, checksum
 from shuttle.sizes import MIB
 
 _BATCH = 2 * MIB  # stays in the cache between the read and the copy
@@ -46,10 +45,10 @@ def write_frame(
     def write(writer: Writer) -> None:
         template = template_of(frame, not ignore_index)
         schema = dumps((template, len(frame) > 0))
-        id = _schema_id(schema)
-        for run, piece in enumerate(pack(frame, not ignore_index, id, places, partitions)):
+        for run, piece in enumerate(pack(frame, not ignore_index, schema, places, partitions)):
             writer.write_slices(piece.data, piece.edges, piece.rows, run=run)
-        writer.write(partitions, schema)
+        if not len(frame):
+            writer.write(partitions, schema)
 
     run_map(name, map, write)
 
@@ -58,40 +57,36 @@ def read_frame(ticket: Ticket, partition: int, partitions: int) -> Any:
     """The rows of `partition`, by map and then in their order."""
 
     def read(source: Source) -> Any:
-        templates = source.shared(lambda: _read_templates(source, partitions))
-        first = next(iter(templates.values()))
+        schemas = source.shared(lambda: _read_schemas(source, partitions))
+        first = next(iter(schemas.values()))
         if not source.records:
-            return first.copy()
+            return first.template.copy()
         batches = (
             Batch(data, edges[:-1]) for data, edges in source.reader(partition).batches(_BATCH)
         )
-        if all(template is first for template in templates.values()):
-            return unpack(first, source.records, batches)
+        if all(schema is first for schema in schemas.values()):
+            return first.unpack(source.records, batches)
         frames = [
-            unpack(templates[int(part.schemas[0])], int(part.rows.sum()), [part])
+            schemas[int(part.schemas[0])].unpack(int(part.rows.sum()), [part])
             for batch in batches
             for part in _by_schema(batch)
         ]
-        return concat(frames, isinstance(first.index, pd.RangeIndex))
+        return concat(frames, not first.has_index)
 
     return run_reducer(ticket, partition, read)
 
 
-def _schema_id(schema: Buffer) -> int:
-    return checksum(schema) >> 1
-
-
-def _read_templates(source: Source, partition: int) -> dict[int, Any]:
-    """The templates of the maps that had rows, by id; or else those of all maps."""
-    schemas: dict[int, tuple[Any, bool]] = {}
+def _read_schemas(source: Source, partition: int) -> dict[int, Schema]:
+    """The schemas of the maps that had rows, by id; or else those of all maps."""
+    found: dict[int, tuple[Any, bool]] = {}
     for block in source.reader(partition).blocks():
-        if (id := _schema_id(block)) not in schemas:
-            schemas[id] = pickle.loads(block.data)
-    templates = {id: template for id, (template, used) in schemas.items() if used}
-    templates = templates or {id: template for id, (template, _) in schemas.items()}
+        if (id := schema_id(block)) not in found:
+            found[id] = pickle.loads(block.tobytes())
+    any_rows = any(had_rows for _, had_rows in found.values())
+    schemas = {id: Schema(each) for id, (each, had_rows) in found.items() if had_rows == any_rows}
     # Equal frames need not pickle alike: one that came over the network often does not.
-    first = next(iter(templates.values()))
-    return {id: first if are_alike(first, each) else each for id, each in templates.items()}
+    first = next(iter(schemas.values()))
+    return {id: first if first.is_like(each) else each for id, each in schemas.items()}
 
 
 def _by_schema(batch: Batch) -> list[Batch]:

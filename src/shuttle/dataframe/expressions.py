@@ -4,6 +4,8 @@ Maps and reducers are blockwise, so Dask fuses each with its neighbours into one
 partition then never waits in a worker's memory, and a join reads both its sides where it runs.
 """
 
+# mypy: allow-subclassing-any
+
 import functools
 from typing import Any
 
@@ -34,7 +36,7 @@ def lower(shuffle: Any) -> Any:
         )
     meta = frame._meta.drop(columns=column)
     # That column's name has made all labels objects, even if they were numbers.
-    before = getattr(frame.operands[0], "_meta", None)
+    before: Any = getattr(frame.operands[0], "_meta", None)
     if getattr(before, "ndim", 0) == 2 and list(before.columns) == list(meta.columns):
         meta.columns = before.columns
     maps = ShuttleMap(

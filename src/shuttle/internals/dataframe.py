@@ -37,7 +37,7 @@ def _asks_for(method: str, given: object) -> bool:
 def route_bags(method: str, groupby: Callable[[Any, Any, int | None], Any]) -> None:
     from dask.bag import Bag
 
-    original = Bag.groupby
+    original: Any = Bag.groupby
     signature = inspect.signature(original)
 
     @functools.wraps(original)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Container, Iterable
 from typing import Any
 
-from dask.task_spec import DataNode, Task
+from dask.task_spec import Alias, DataNode, Task
 from dask.typing import Key
 from distributed import Scheduler
 from distributed.scheduler import _cull
@@ -134,7 +134,7 @@ def _own_steps(scheduler: Scheduler, key: Key) -> list[Any]:
     for step in steps:
         for above in step.dependencies:
             own = not above.who_wants and above.dependents <= {*steps} and above not in steps
-            if own and isinstance(above.run_spec, Task) and len(steps) < _MOST_STEPS:
+            if own and isinstance(above.run_spec, Task | Alias) and len(steps) < _MOST_STEPS:
                 steps.append(above)
     return steps
 
