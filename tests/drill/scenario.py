@@ -10,7 +10,7 @@ DAMAGE = ("flip", "truncate", "delete")
 _MISHAPS = {"kill": 4, "stop": 2, "pause": 3, "retire": 3, "join": 2, "crash": 1.5}
 _DISASTERS = {"full store": 3, "full output": 1, "stop all": 0.3, "interrupt": 0.5}
 FAULTS = _MISHAPS | dict.fromkeys(DAMAGE, 2) | _DISASTERS
-# How many events each stage is sure to have: an attempt's launch is one, its return another.
+# About how many events each stage has: an attempt's launch is one, its return another.
 _EVENTS = {"split": 1, "sort": 2 * CHUNKS, "pass": 4, "stage": 2, "merge": 8, "publish": 1}
 
 

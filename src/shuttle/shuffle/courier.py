@@ -8,6 +8,7 @@ from itertools import chain
 import numpy as np
 
 from shuttle.errors import ClusterError, ShuttleError, StoreError, StoreFullError
+from shuttle.rpc import AskTimeoutError
 from shuttle.shuffle.blocks import Batch
 from shuttle.shuffle.link import Link
 from shuttle.shuffle.messages import Destination, Holding, Route
@@ -25,12 +26,15 @@ class _Delivery:
     holdings: list[Holding] = field(default_factory=list)
     sites: set[str] = field(default_factory=set)  # with a copy, or being sent one
     errors: dict[str, ShuttleError] = field(default_factory=dict)  # by address
+    full: set[str] = field(default_factory=set)  # sites
+    mute: set[str] = field(default_factory=set)  # addresses that showed no life
 
 
 class Courier:
     def __init__(self, link: Link, route: Route) -> None:
         self._link = link
         self._route = route
+        self._noticed = link.shuffle.settings.silence + link.shuffle.settings.heartbeat_interval
 
     def address(self, batch: Batch) -> list[tuple[Batch, Destination]]:
         """Cut `batch` into requests, each with the worker that should take it."""
@@ -43,7 +47,8 @@ class Courier:
         few = len(route.assigned) + len(route.spares) <= _MOST_WORKERS_UNGROUPED
         # On a disk, small reads cost less than cutting up such a batch and sending it away.
         depot = self._link.depot
-        ready = depot and depot.folder.is_local and batch.is_one_grouped_buffer
+        sliced = len(batch.entries) > 1 and batch.is_one_grouped_buffer
+        ready = sliced and depot and depot.folder.is_local
         if own and (large or ready) and few and route.copies == 1:
             return [(batch, own)]
         owners = np.searchsorted(route.bounds, batch.entries["partition"], "right")
@@ -57,9 +62,8 @@ class Courier:
         settings = self._link.shuffle.settings
         delivery = _Delivery(batch, preferred)
         # First pass over any worker that hesitates; then wait until the master would have noticed
-        # a silent one; then wait for whoever is left.
-        noticed = settings.silence + settings.heartbeat_interval
-        for patience in (settings.patience, noticed, settings.timeout):
+        # a silent one; then wait for credit from whoever still shows life.
+        for patience in (settings.patience, self._noticed, settings.timeout):
             delivery.errors.clear()
             missing = range(self._route.copies - len(delivery.holdings))
             await asyncio.gather(*(self._place_copy(delivery, patience) for _ in missing))
@@ -73,6 +77,8 @@ class Courier:
         for address, site in self._candidates(delivery.preferred):
             if site in delivery.sites or address in delivery.errors:
                 continue
+            if address in delivery.mute and site in delivery.full:
+                continue  # even if it woke, it would have no room
             delivery.sites.add(site)
             try:
                 delivery.holdings.append(await self._push(delivery.batch, address, patience))
@@ -80,6 +86,10 @@ class Courier:
             except ShuttleError as error:
                 delivery.sites.remove(site)
                 delivery.errors[address] = error
+                if isinstance(error, StoreFullError):
+                    delivery.full.add(site)
+                elif isinstance(error, AskTimeoutError):
+                    delivery.mute.add(address)
                 self._link.counters.add("failovers")
                 if not isinstance(error, _NoRoomError):
                     self._link.master.send("complain", self._link.shuffle, address, str(error))
@@ -87,14 +97,15 @@ class Courier:
     async def _push(self, batch: Batch, address: str, patience: float) -> Holding:
         link, nbytes = self._link, batch.nbytes
         timeout = link.shuffle.settings.timeout + patience
+        silence = min(patience, self._noticed)
         ticket = await link.ask(
-            address, "reserve", nbytes, patience, patience=patience, timeout=timeout
+            address, "reserve", nbytes, patience, patience=silence, timeout=timeout
         )
         if ticket is None:
             raise _NoRoomError(f"its buffers had no room for {patience:g} s")
         travelled = address != link.node.address
         holding: Holding = await link.ask(
-            address, "push", batch, ticket, travelled, patience=patience, timeout=timeout
+            address, "push", batch, ticket, travelled, patience=silence, timeout=timeout
         )
         link.counters.add("bytes_pushed", nbytes)
         return holding
