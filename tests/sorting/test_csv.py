@@ -214,7 +214,7 @@ def test_tables_can_be_checked_and_merged(table, write):
     assert table("n\n2\n10\n", "n\n3\n9\n", by="n", merge=True) == "n\n2\n3\n9\n10\n"
 
 
-@pytest.mark.parametrize("title", ["Date,2025-01-05,\n", "Date,2025-01-05,noon\n", "Date,x,y\n\n"])
+@pytest.mark.parametrize("title", ["Date,2025-01-05,\n", "Date,2025-01-05,noon\n"])
 def test_a_title_that_holds_the_name_is_not_the_header(table, title):
     top = title + "id,date,amount\n"
     output = table(top + "1,2025-03-01,5\n2,2025-01-01,7\n", by="date")
@@ -272,3 +272,13 @@ def test_rows_above_a_later_header_are_not_dropped_as_a_title(table):
     assert (
         table("May\nname,n\nz,1\n", "June\nname,n\nc,3\n", by="name") == "May\nname,n\nc,3\nz,1\n"
     )
+
+
+@pytest.mark.parametrize("text", ["id,role\nx,y\n\nid,city\nz,a\n", "id,n\nz,A1\n\nid,x\nb,3\n"])
+def test_two_lines_that_could_be_the_header_are_asked_about(table, text):
+    with pytest.raises(UsageError, match="give --header 1 or --header 4"):
+        table(text, by="id")
+
+
+def test_a_header_that_comes_again_does_not_hold_rows_back(table):
+    assert table("id,n\n9,n/a\nid,n\n2,3\n1,4\n", by="id") == "id,n\n1,4\n2,3\n9,n/a\nid,n\n"

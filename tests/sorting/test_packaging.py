@@ -55,10 +55,15 @@ def test_all_members_are_read_and_the_output_is_compressed_by_its_name(
 @pytest.mark.parametrize("extension", CODECS)
 def test_a_file_that_is_cut_short_or_not_compressed_is_an_error(sort, write, temp_dir, extension):
     whole = CODECS[extension][0](TEXT)
-    for content in (whole[:-3], whole[:100], whole + whole[:100], TEXT):
+    for content in (whole[:-3], whole[:100], whole + whole[:100], whole + b"?" + whole[1:], TEXT):
         with pytest.raises(InputError, match=f"bad.{extension} is cut short, damaged or not"):
             sort(write(content, f"bad.{extension}"))
     assert not list(temp_dir.iterdir())
+
+
+def test_padding_between_xz_streams_hides_nothing(sort, write):
+    padded = lzma.compress(b"b\n" * 1_000_000) + bytes(8) + lzma.compress(b"a\n") + bytes(4)
+    assert sort(write(padded, "in.xz")) == b"a\n" + b"b\n" * 1_000_000
 
 
 def test_bgzf_is_read_to_its_end(sort, write):

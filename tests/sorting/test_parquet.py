@@ -6,6 +6,7 @@ import random
 import uuid
 from decimal import Decimal
 
+import duckdb
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -32,6 +33,7 @@ SCALARS = {
         [Decimal(n) for n in ("-1e27", "-0.01", "0", "2.55", "2.56")],
     ),
     "decimal256": (pa.decimal256(60, 0), [Decimal(n) for n in (-(10**50), 1, 10**50, 10**50 + 1)]),
+    "decimal32": (pa.decimal32(5, 2), [Decimal("-1.00"), Decimal("2.56")]),
     "date": (pa.date32(), [dt.date(1900, 1, 1), dt.date(1970, 1, 1), dt.date(2027, 1, 1)]),
     "time": (pa.time64("us"), [dt.time(0), dt.time(12, 0, 0, 1)]),
     "timestamp": (
@@ -207,3 +209,67 @@ def test_what_cannot_be_sorted_is_refused_with_the_cause(save, write, sort, tmp_
         sort(path, save(pa.table({"row": ["a"]}), "other.parquet"), by="row")
     with pytest.raises(InputError, match=r"cut.parquet is cut short, damaged or not Parquet"):
         sort(write(path.read_bytes()[:-9], "cut.parquet"), by="row")
+
+
+@pytest.mark.parametrize(
+    ("unit", "ticks"), [("us", [253402214400_000_000, -62135596800_000_000]), ("ns", [2, None, -1])]
+)
+def test_int96_timestamps_keep_their_far_years_or_their_nanoseconds(save, sort, unit, ticks):
+    table = pa.table({"at": pa.array(ticks, pa.timestamp(unit))})
+    path = save(table, use_deprecated_int96_timestamps=True, store_schema=False)
+    file = pq.ParquetFile(io.BytesIO(sort(path, by="at")), coerce_int96_timestamp_unit=unit)
+    assert file.schema[0].physical_type == "INT96"
+    assert file.read()["at"].equals(table.sort_by("at")["at"])
+
+
+def test_int96_timestamps_that_no_unit_can_hold_are_refused(save, sort):
+    options = {"use_deprecated_int96_timestamps": True, "store_schema": False}
+    far = save(pa.table({"at": pa.array([2**58], pa.timestamp("us"))}), "far.parquet", **options)
+    fine = save(pa.table({"at": pa.array([1], pa.timestamp("ns"))}), "fine.parquet", **options)
+    for paths in ((far, fine), (fine, far)):
+        with pytest.raises(InputError, match="sorting would change some"):
+            sort(*paths, by="at")
+
+
+@CHUNKED
+def test_a_range_index_moves_with_its_rows(sort, tmp_path, chunk_size):
+    frame = pd.DataFrame({"k": [3, 1, 2]}, pd.RangeIndex(100, 106, 2, name="id"))
+    frame.to_parquet(tmp_path / "in.parquet", row_group_size=2)
+    output = pd.read_parquet(
+        io.BytesIO(sort(tmp_path / "in.parquet", by="k", chunk_size=chunk_size))
+    )
+    pd.testing.assert_frame_equal(output, frame.sort_values("k"), check_index_type=False)
+
+
+def test_categories_that_differ_by_file_are_united(sort, tmp_path):
+    def through(*categories, ordered):
+        paths = [tmp_path / f"{n}.parquet" for n in range(len(categories))]
+        for path, own in zip(paths, categories, strict=True):
+            pd.DataFrame({"c": pd.Categorical(own, own, ordered)}).to_parquet(path)
+        return pd.read_parquet(io.BytesIO(sort(*paths, by="c")))["c"]
+
+    names = [f"{n:03}" for n in range(400)]
+    assert list(through(names[:100], names[100:200], names[200:], ordered=False)) == names
+    united = through(["lo", "hi"], ["lo", "mid", "hi"], ordered=True)
+    assert list(united.cat.categories) == ["lo", "mid", "hi"]
+    with pytest.raises(InputError, match="ordered categories of 'c' differ"):
+        through(["lo", "hi"], ["hi", "mid", "lo"], ordered=True)
+
+
+def test_folder_columns_are_kept_when_the_files_are_named_one_by_one(save, arrow):
+    paths = [save(pa.table({"n": [n]}), f"set=a/year={n}/0.parquet") for n in (2, 1)]
+    assert arrow(*paths, by="n").to_pydict() == {"n": [1, 2], "year": [1, 2]}
+
+
+def test_metadata_that_was_added_last_is_kept(sort, tmp_path):
+    table = pa.table({"n": [2, 1]})
+    with pq.ParquetWriter(tmp_path / "in.parquet", table.schema) as writer:
+        writer.write_table(table)
+        writer.add_key_value_metadata({"geo": "{}"})
+    assert pq.read_metadata(io.BytesIO(sort(tmp_path / "in.parquet"))).metadata[b"geo"] == b"{}"
+
+
+def test_a_type_that_could_not_be_written_back_is_refused(sort, tmp_path):
+    duckdb.sql("SELECT 1 AS n, INTERVAL 3 DAY AS wait").write_parquet(str(tmp_path / "in.parquet"))
+    with pytest.raises(InputError, match="the column 'wait' is of Parquet's type Interval"):
+        sort(tmp_path / "in.parquet", by="n")

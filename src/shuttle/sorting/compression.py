@@ -3,10 +3,10 @@
 import importlib
 import sys
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from io import IOBase
+from io import RawIOBase
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -20,18 +20,22 @@ _MEMBER = 4 * MIB  # large enough to compress as well as one stream would
 
 @dataclass(frozen=True)
 class Codec:
-    """`module` has `open` and `compress`. Every codec's files may be joined end to end."""
+    """`module` has `compress`, and `open` or a `decompressor`. Files may be joined end to end."""
 
     name: str
     module: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    decompressor: str = ""
 
-    def read(self, file: IOBase, name: str) -> Iterator[bytes]:
+    def read(self, file: RawIOBase, name: str) -> Iterator[bytes]:
         """The content of all of a file's members."""
         try:
-            with importlib.import_module(self.module).open(file) as stream:
-                while data := stream.read(MIB):
-                    yield data
+            module = importlib.import_module(self.module)
+            if self.decompressor:
+                yield from _members(file, getattr(module, self.decompressor))
+            else:
+                with module.open(file) as stream:
+                    yield from iter(lambda: stream.read(MIB), b"")
         except ShuttleError:
             raise
         except Exception as error:  # each library has errors of its own
@@ -61,8 +65,8 @@ CODECS = {
     ".bgz": _GZIP,
     ".zst": _ZSTD,
     ".zstd": _ZSTD,
-    ".bz2": Codec("bz2", "bz2"),
-    ".xz": Codec("xz", "lzma"),
+    ".bz2": Codec("bz2", "bz2", decompressor="BZ2Decompressor"),
+    ".xz": Codec("xz", "lzma", decompressor="LZMADecompressor"),
     ".lz4": Codec("lz4", "lz4.frame", {"content_checksum": True}),
 }
 
@@ -73,6 +77,20 @@ def extensions(name: str) -> tuple[str, str]:
     if path.suffix in CODECS:
         return PurePosixPath(path.stem).suffix, path.suffix
     return path.suffix, ""
+
+
+def _members(file: RawIOBase, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """`bz2.open` and `lzma.open` silently stop at padding, or at a later member that is damaged."""
+    member: Any = None
+    packed = b""
+    while member or packed or (packed := file.read(MIB)):
+        if member is None and not (packed := packed.lstrip(b"\0")):
+            continue
+        member = member or new_decompressor()
+        if member.needs_input and not packed and not (packed := file.read(MIB)):
+            raise EOFError("it ends in the middle of a stream")
+        yield member.decompress(packed, MIB)
+        member, packed = (None, member.unused_data) if member.eof else (member, b"")
 
 
 def _gathered(buffers: Iterable[Buffer]) -> Iterator[bytearray]:

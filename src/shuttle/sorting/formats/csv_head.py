@@ -189,11 +189,20 @@ class _Top:
         named = self._named_rows(rows)
         if named:
             # A title or a row of data may hold the name too, so it takes more than that.
-            full = [row for row in named if row.filled >= usual_width]
-            clear = [row for row in full if heads_rest(row) and row != rows[-1]]
-            likely = [row for row in full or named if row == first_full or stands_apart(row)]
-            if clear or likely:
-                return (clear or likely)[0]
+            likely = [
+                row
+                for row in [row for row in named if row.filled >= usual_width] or named
+                if not _has_values(row) or all(map(_has_values, named))
+                if row == first_full or stands_apart(row) or (heads_rest(row) and row != rows[-1])
+            ]
+            if len({tuple(row.cells) for row in likely}) == 1:
+                return likely[0]
+            if likely:
+                one, other = (self._line(row) for row in (likely[0], likely[-1]))
+                raise UsageError(
+                    f"{self.file.name}: the header could be line {one} or line {other}; give "
+                    f"--header {one} or --header {other}"
+                )
         elif self._names(first_full):
             return first_full  # whose columns the error about the unknown name will list
         else:
@@ -203,15 +212,19 @@ class _Top:
                 return first_full
         raise self._doubt(first_full, named)
 
+    def _line(self, row: Row) -> int:
+        return self.text.count(self.ending[-1:], 0, row.end - 1) + 1
+
     def _doubt(self, first_full: Row, named: Sequence[Row]) -> UsageError:
-        line = self.text.count(self.ending[-1:], 0, (named or [first_full])[0].end - 1) + 1
+        line = self._line((named or [first_full])[0])
         if named:
             names = (n for n in self._names(first_full) if not matching(n, first_full.cells))
             error = unknown_column(next(names, ""), first_full.cells, self.file.name)
             return UsageError(f"{error}; if line {line} is the header, give --header {line}")
         return UsageError(
-            f"{self.file.name}: line {line} could be a header or data; give --header {line} to "
-            "keep it on top, or --no-header to sort it, or name a column with --by"
+            f"{self.file.name}: line {line} could be a header or data; give --header {line} if "
+            "it is the header (or the number of the line that is), --no-header if there is none, "
+            "or a column's name with --by"
         )
 
 
@@ -222,9 +235,13 @@ def _column_of(spec: str, cells: Sequence[str]) -> str:
         return spec  # reported once the header is known, as it may be a name there
 
 
+def _has_values(row: Row) -> bool:
+    return any(_VALUE.fullmatch(cell.strip()) for cell in row.cells)
+
+
 def _is_header(first: Row, body: Sequence[Row]) -> bool:
     """Whether it has no number or date, and has a word above a column that is full of them."""
-    if any(_VALUE.fullmatch(cell.strip()) for cell in first.cells):
+    if _has_values(first):
         return False
     for index, name in enumerate(first.cells):
         below = [cell for row in body if (cell := "".join(row.cells[index : index + 1]).strip())]

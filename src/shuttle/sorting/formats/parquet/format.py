@@ -41,6 +41,7 @@ class Parquet(Table):
 
     paths: tuple[tuple[int, ...], ...]
     row_size: int
+    unit: str  # of INT96 timestamps
     writing: Writing = dataclasses.field(compare=False)
 
     @property
@@ -59,15 +60,21 @@ class Parquet(Table):
         for group in reading.groups_of(inputs):
             groups.append(group)
             if (rows := rows + group.rows) * self.row_size >= size:
-                yield reading.GroupChunk(tuple(groups), self.writing.schema, self.row_size)
+                yield reading.GroupChunk(
+                    tuple(groups), self.writing.schema, self.row_size, self.unit
+                )
                 groups, rows = [], 0
         if groups:
-            yield reading.GroupChunk(tuple(groups), self.writing.schema, self.row_size)
+            yield reading.GroupChunk(tuple(groups), self.writing.schema, self.row_size, self.unit)
 
     def sample(self, inputs: Sequence[Input], places: int) -> bytes:
         schema, groups = self.writing.schema, list(reading.groups_of(inputs))
         keys = [schema.names[index] for index in sorted({path[0] for path in self.paths})]
-        return reading.sample_rows(groups, schema, keys, places * _ROWS_A_PLACE) if groups else b""
+        return (
+            reading.sample_rows(groups, schema, keys, places * _ROWS_A_PLACE, self.unit)
+            if groups
+            else b""
+        )
 
     def place(self, file: Input, offset: int) -> tuple[str, int]:
         return "row", offset + 1

@@ -1,12 +1,9 @@
 """From Parquet files and the keys asked for to the format that sorts them."""
 
-import itertools
-import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
-import pyarrow.parquet as pq
 from pyarrow import types
 
 from shuttle.errors import InputError, UsageError
@@ -17,17 +14,19 @@ from shuttle.sorting.formats.columns import column_index, column_keys
 from shuttle.sorting.formats.parquet import reading
 from shuttle.sorting.formats.parquet.format import Parquet, is_typed
 from shuttle.sorting.formats.parquet.rows import RowCodec, plain_type, varies
+from shuttle.sorting.formats.parquet.schema import output_schema, written_leaves
 from shuttle.sorting.formats.parquet.writing import Writing
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.options import OrderOptions
 
+_UTC_TIME = "Time(isAdjustedToUTC=true"
 _CODECS = {"UNCOMPRESSED": "none", "LZ4_RAW": "lz4"}
 
 
 def open_parquet(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
     if not inputs:
         raise InputError("there are no Parquet files among the inputs")
-    schema = _schema(inputs)
+    schema, categories = output_schema(inputs)
     named = dict(_paths(schema, "", ()))
     if options.by_specs:
         keys = column_keys(options.by_specs, list(named), options.reverse)
@@ -41,8 +40,9 @@ def open_parquet(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
     kinds = dict(named.values())
     keys = tuple(_fitted(key, kinds[path]) for key, path in zip(keys, paths, strict=True))
 
+    unit = reading.int96_unit(inputs[0])
     group = next(reading.groups_of(inputs), None)
-    columns = next(group.batches(schema, 256)) if group else []
+    columns = next(group.batches(schema, 256, unit=unit)) if group else []
     row_size = (
         RowCodec(schema.types).encode(columns, len(columns[0])).starts[-1] // len(columns[0])
         if columns
@@ -51,12 +51,19 @@ def open_parquet(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
     codec = (
         reading.footer(group.file).row_group(group.index).column(0).compression if group else "none"
     )
-    leaves = _leaves(schema)
+    leaves = tuple(
+        written_leaves(each) if types.is_nested(plain_type(each.type)) else (each.name,)
+        for each in schema
+    )
+    stored = reading.footer(inputs[0]).schema
     writing = Writing(
         schema=schema,
         compression=_CODECS.get(codec, codec),
         leaves=leaves,
-        categories={i: c.dictionary for i, c in enumerate(columns) if types.is_dictionary(c.type)},
+        categories=categories,
+        int96=any(leaf.physical_type == "INT96" for leaf in stored)
+        and not any(leaf.logical_type.type == "TIMESTAMP" for leaf in stored),
+        utc_times=any(str(leaf.logical_type).startswith(_UTC_TIME) for leaf in stored),
         sorted_by=tuple(_sorted_by(keys, paths, schema, leaves)),
     )
     format = Parquet(
@@ -65,42 +72,11 @@ def open_parquet(options: OrderOptions, inputs: Sequence[Input]) -> Opened:
         keys=keys,
         readings=(Reading.default(False),) * len(keys),
         paths=tuple(paths),
+        unit=unit,
         row_size=int(row_size),
         writing=writing,
     )
     return Opened(format, b"", inputs)
-
-
-def _schema(inputs: Sequence[Input]) -> pa.Schema:
-    """The schema that all inputs share, and then any columns in the names of their folders."""
-    schema = reading.open_file(inputs[0]).schema_arrow
-    for each in inputs[1:]:
-        other = reading.open_file(each).schema_arrow
-        if (other.names, other.types) != (schema.names, schema.types):
-            pairs = itertools.zip_longest(other, schema)
-            found, expected = next(p for p in pairs if _described(p[0]) != _described(p[1]))
-            raise InputError(
-                f"the schema of {each.name} differs from that of {inputs[0].name}: "
-                f"it has {_described(found)} in place of {_described(expected)}"
-            )
-        for index, field in enumerate(other):
-            if field.nullable and not schema.field(index).nullable:
-                schema = schema.set(index, field)
-    if repeated := [name for name in schema.names if schema.names.count(name) > 1]:
-        raise InputError(f"{inputs[0].name} has several columns called {repeated[0]!r}")
-    folders = [reading.folder_values(each) for each in inputs]
-    for name in dict.fromkeys(itertools.chain(*folders)):
-        if name not in schema.names:
-            texts = [text for values in folders if (text := values.get(name)) is not None]
-            whole = all(re.fullmatch(r"0|-?[1-9][0-9]{0,17}", text) for text in texts)
-            schema = schema.append(pa.field(name, pa.int64() if whole else pa.string()))
-    if not schema.names:
-        raise InputError(f"{inputs[0].name} has no columns")
-    return schema
-
-
-def _described(field: pa.Field | None) -> str:
-    return "no column" if field is None else f"{field.name!r} ({field.type})"
 
 
 _Named = dict[str, tuple[tuple[int, ...], pa.DataType]]
@@ -131,17 +107,6 @@ def _fitted(key: ColumnKey, kind: pa.DataType) -> ColumnKey:
     if key.type is CellType.TEXT and not types.is_fixed_size_binary(kind):
         raise UsageError(f"--by {key}: this column holds no text, and sorts by its values")
     return ColumnKey(key.column, key.descending, key.nulls_first)
-
-
-def _leaves(schema: pa.Schema) -> tuple[tuple[str, ...], ...]:
-    """The paths of each column's leaves, as Arrow will write them."""
-
-    def of(field: pa.Field) -> tuple[str, ...]:
-        sink = pa.BufferOutputStream()
-        pq.write_metadata(pa.schema([field]), sink)
-        return tuple(leaf.path for leaf in pq.read_metadata(sink.getvalue()).schema)
-
-    return tuple(of(f) if types.is_nested(plain_type(f.type)) else (f.name,) for f in schema)
 
 
 def _sorted_by(

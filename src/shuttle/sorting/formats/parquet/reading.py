@@ -1,6 +1,8 @@
 """Reading Parquet files: their footers, their row groups as chunks, and a sample."""
 
 import functools
+import itertools
+import json
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -13,11 +15,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shuttle.errors import InputError
+from shuttle.kernels.jit import Words
 from shuttle.sizes import MIB
 from shuttle.sorting.chunks import Findings, Framing, Loaded, Origin
-from shuttle.sorting.formats.parquet.rows import RowCodec, plain, plain_type
+from shuttle.sorting.formats.parquet.rows import RowCodec, fixed_bytes, plain, plain_type
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.spool import SourceFile
+
+RANGE_INDEX = b"shuttle.range-index"  # marks the column that stands for one
 
 _BATCH = 2 * MIB  # stays in cache from columns to sorted rows
 _BATCH_ROWS = 64, 1 << 14
@@ -31,7 +36,9 @@ def _errors(file: Input) -> Iterator[None]:
     try:
         yield
     except (pa.ArrowException, OSError) as error:
-        raise InputError(f"{file.name} is cut short, damaged or not Parquet: {error}") from None
+        raise InputError(
+            f"{file.name} is cut short, damaged or not Parquet that Arrow can read: {error}"
+        ) from None
 
 
 @functools.lru_cache(maxsize=16)
@@ -40,23 +47,48 @@ def footer(file: Input) -> pq.FileMetaData:
         return pq.read_metadata(SourceFile(file.source))
 
 
-def open_file(file: Input) -> pq.ParquetFile:
+def open_file(file: Input, unit: str) -> pq.ParquetFile:
+    """`unit` is that of any INT96 timestamps."""
     with _errors(file):
         return pq.ParquetFile(
             SourceFile(file.source),
             metadata=footer(file),
             buffer_size=MIB // 4 if file.source.location.is_local else 4 * MIB,
             pre_buffer=False,
+            coerce_int96_timestamp_unit=unit,
             page_checksum_verification=True,
         )
 
 
-def folder_values(file: Input) -> dict[str, str | None]:
+def int96_unit(file: Input) -> str:
+    """Spark's INT96 timestamps reach years that nanoseconds don't, and Impala's need those."""
+    for group in itertools.islice(groups_of([file]), 1):
+        if any((nanos != 1000 * micros).any() for nanos, micros in next(group.int96(1 << 14), [])):
+            return "ns"
+    return "ns" if b"ARROW:schema" in (footer(file).metadata or {}) else "us"
+
+
+def path_of(file: Input) -> str:
+    return file.original.location.path if file.original else ""
+
+
+def folder_values(path: str) -> dict[str, str | None]:
     """The columns that a Hive layout keeps in folder names, as in `year=2026/part-0.parquet`."""
     return {
         unquote(name): None if value == "__HIVE_DEFAULT_PARTITION__" else unquote(value)
-        for name, value in _FOLDER_COLUMN.findall(file.original.relative if file.original else "")
+        for name, value in _FOLDER_COLUMN.findall(path)
     }
+
+
+def range_index(file: Input) -> tuple[Any, int, int] | None:
+    """The name, start and step of the file's pandas `RangeIndex`, if it has one that fits."""
+    match json.loads((footer(file).metadata or {}).get(b"pandas", "{}")):
+        case {
+            "index_columns": [{"kind": "range", "start": start, "stop": stop, "step": step} as it]
+        }:
+            if len(range(start, stop, step)) == footer(file).num_rows:
+                return it["name"], start, step
+    return None
 
 
 @dataclass(frozen=True)
@@ -69,25 +101,55 @@ class Group:
     rows: int
 
     def batches(
-        self, schema: pa.Schema, rows: int, only: Sequence[str] | None = None
+        self, schema: pa.Schema, rows: int, only: Sequence[str] | None = None, unit: str = "ns"
     ) -> Iterator[list[pa.Array]]:
-        """The columns of `schema`, `rows` at a time. Those not among `only` are null."""
-        values = folder_values(self.file)
-        file = open_file(self.file)
-        stored = file.schema_arrow.names
-        names = None if only is None else [name for name in only if name in stored]
+        """The columns of `schema`, `rows` at a time. It has all the file's, unless `only` these."""
+        file, row = open_file(self.file, unit), self.first_row
+        names = only and [name for name in only if name in file.schema_arrow.names]
+        if only is None:
+            self._check_int96(unit)
         with _errors(self.file):
             for batch in file.iter_batches(rows, [self.index], names, use_threads=False):
                 read = dict(zip(batch.schema.names, batch.columns, strict=True))
-                columns = batch.columns if only is None else []
-                for field in list(schema)[len(columns) :]:
-                    if field.name in read:
-                        columns.append(read[field.name])
-                    elif (value := values.get(field.name)) is None:
-                        columns.append(pa.nulls(len(batch), field.type))
-                    else:
-                        columns.append(pa.repeat(pa.scalar(value).cast(field.type), len(batch)))
-                yield columns
+                yield [
+                    read[each.name] if each.name in read else self._implied(each, row, len(batch))
+                    for each in schema
+                ]
+                row += len(batch)
+
+    def int96(self, rows: int) -> Iterator[list[tuple[Words, Words]]]:
+        """Each INT96 column as nanoseconds, which may have wrapped, and as microseconds."""
+        leaves = footer(self.file).schema
+        names = [
+            leaf.path for leaf in leaves if leaf.physical_type == "INT96" and leaf.name == leaf.path
+        ]
+        files = (open_file(self.file, unit) for unit in ("ns", "us") if names)
+        with _errors(self.file):
+            for both in zip(
+                *(f.iter_batches(rows, [self.index], names) for f in files), strict=True
+            ):
+                nanos, micros = ([_ticks(column) for column in each.columns] for each in both)
+                yield list(zip(nanos, micros, strict=True))
+
+    def _check_int96(self, unit: str) -> None:
+        for nanos, micros in itertools.chain.from_iterable(self.int96(1 << 16)):
+            if (nanos // 1000 != micros if unit == "ns" else nanos != 1000 * micros).any():
+                raise InputError(
+                    f"{self.file.name}: its INT96 timestamps need nanoseconds in some places and "
+                    "years outside 1677 to 2262 in others, so sorting would change some"
+                )
+
+    def _implied(self, field: pa.Field, row: int, count: int) -> pa.Array:
+        """A column that is not stored: it is in the footer, or in a folder's name."""
+        if RANGE_INDEX in (field.metadata or {}) and (index := range_index(self.file)):
+            _, start, step = index
+            return pa.arange(start + row * step, start + (row + count) * step, step)
+        value = folder_values(path_of(self.file)).get(field.name)
+        return pa.repeat(pa.scalar(value, pa.string()).cast(field.type), count)
+
+
+def _ticks(timestamps: pa.Array) -> Words:
+    return fixed_bytes(timestamps.drop_null()).view(np.int64)
 
 
 def groups_of(inputs: Sequence[Input]) -> Iterator[Group]:
@@ -106,6 +168,7 @@ class GroupChunk:
     groups: tuple[Group, ...]
     schema: Any
     row_size: int
+    unit: str
 
     @property
     def size(self) -> int:
@@ -116,7 +179,7 @@ class GroupChunk:
         batch_rows = int(np.clip(_BATCH // self.row_size, *_BATCH_ROWS))
         for group in self.groups:
             row = group.first_row
-            for columns in group.batches(self.schema, batch_rows):
+            for columns in group.batches(self.schema, batch_rows, unit=self.unit):
                 data, starts = codec.encode(columns, len(columns[0]))
                 yield Loaded(data, int(starts[-1]), (Origin(0, group.file.name, row),), findings)
                 row += len(columns[0])
@@ -132,7 +195,9 @@ class GroupChunk:
         return Loaded.of(np.concatenate(list(pieces)), tuple(origins))
 
 
-def sample_rows(groups: Sequence[Group], schema: pa.Schema, keys: list[str], count: int) -> bytes:
+def sample_rows(
+    groups: Sequence[Group], schema: pa.Schema, keys: list[str], count: int, unit: str
+) -> bytes:
     """About `count` rows from all over, with only the columns `keys` filled in."""
     codec, sample = RowCodec(schema.types), []
     ends = np.cumsum([group.rows for group in groups])
@@ -140,7 +205,9 @@ def sample_rows(groups: Sequence[Group], schema: pa.Schema, keys: list[str], cou
     for index, share in zip(*np.unique(ends.searchsorted(places), return_counts=True), strict=True):
         left = min(groups[index].rows, _SAMPLED_ROWS * share)
         step = max(left * _SAMPLED_GROUPS // (count * share), 1)
-        for columns in groups[index].batches(pa.schema(map(schema.field, keys)), 1 << 14, keys):
+        for columns in groups[index].batches(
+            pa.schema(map(schema.field, keys)), 1 << 14, keys, unit
+        ):
             rows = pa.arange(0, len(columns[0]), int(step))
             taken = {
                 name: plain(column).take(rows) for name, column in zip(keys, columns, strict=True)

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from shuttle.sizes import MIB
-from shuttle.sorting.formats.parquet.rows import RowCodec, plain, restored
+from shuttle.sorting.formats.parquet.rows import RowCodec, plain, restored, varies
 from shuttle.storage import Buffer
 
 _ROW_GROUP = 48 * MIB
@@ -26,6 +26,8 @@ class Writing:
     compression: str
     leaves: tuple[tuple[str, ...], ...]
     categories: Mapping[int, Any]
+    int96: bool
+    utc_times: bool
     sorted_by: tuple[tuple[int, bool, bool], ...]  # leaf, descending, nulls first
 
     def file(self, records: Iterable[Buffer]) -> Iterator[bytes]:
@@ -39,6 +41,8 @@ class Writing:
             compression=self.compression,
             use_dictionary=self._repeating(table),
             write_statistics=True,
+            use_deprecated_int96_timestamps=self.int96,
+            write_time_adjusted_to_utc=self.utc_times,
             write_page_index=False,  # it would hold offsets that `footer.py` cannot move
             sorting_columns=[pq.SortingColumn(*each) for each in self.sorted_by] or None,
         )
@@ -83,8 +87,10 @@ class Writing:
             if table is None or index in self.categories:
                 return True
             values = plain(table[index][:_PROBED_ROWS].combine_chunks())
-            if pa.types.is_nested(values.type) or pa.types.is_float16(values.type):
+            if pa.types.is_nested(values.type):
                 return True
+            if not varies(values.type):
+                values = values.view(pa.binary(values.type.byte_width))  # any type, by its bytes
             return bool(10 * len(values.unique()) < 9 * len(values))
 
         return [leaf for index, own in enumerate(self.leaves) if repeats(index) for leaf in own]
@@ -92,7 +98,7 @@ class Writing:
 
 def _categorical(values: pa.Array, categories: pa.Array, kind: pa.DataType) -> pa.Array:
     """The input's categories come first and in their order, used or not, as pandas needs."""
-    known = pa.concat_arrays([plain(categories), values.drop_null()]).unique()
+    known = pa.concat_arrays([categories, values.drop_null()]).unique()
     indices = pc.index_in(values, known).cast(kind.index_type)
     return pa.DictionaryArray.from_arrays(
         indices, restored(known, kind.value_type), ordered=kind.ordered
