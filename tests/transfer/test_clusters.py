@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import shuttle
-from shuttle.errors import CancelledError, UsageError
+from shuttle.errors import CancelledError, JobError, UsageError
 from shuttle.sizes import MIB
 from shuttle.transfer.flow import Memory, Throttle
 from tests.support.clusters import PATIENCE, LoopbackCluster, Process, ProcessCluster, wait_until
@@ -30,6 +30,16 @@ def test_duplicates_and_drills_change_nothing(cluster, url_in, goal):
     report = shuttle.copy(source, target, part_size=5, client=cluster.client, **drills)
     assert report.copy_tasks.failed and not report.notes
     assert contents(target) == FILES
+
+
+def test_a_copy_that_loses_every_node_leaves_nothing(cluster, url_in, s3_server, s3_url):
+    source, target = fill(url_in("disk"), {"f": FILES["big"]}), url_in("s3")
+    drill = {"node_fail_probability": 0.5, "heartbeat_interval": "200ms", "seed": 3}
+    with pytest.raises(JobError, match="no worker is left"):
+        shuttle.copy(
+            source, target, part_size=5, bandwidth_limit="1K", client=cluster.client, **drill
+        )
+    assert (contents(target), open_uploads(s3_server, s3_url)) == ({}, [])
 
 
 def test_a_detached_copy_goes_on(cluster, url_in):
@@ -70,15 +80,15 @@ class Upload:
     def __init__(self, url_in, proxy, monkeypatch):
         self.source, self.target = fill(url_in("disk"), {"f": FILES["big"]}), url_in("s3")
         self.gate, self.held = threading.Event(), threading.Event()
-        self._endpoint = proxy.url
+        self.last_part, self._endpoint = 4, proxy.url
         monkeypatch.setattr(proxy, "fault_for", self._hold)
 
-    def start(self, *flags, limit="1M"):
-        env = {"AWS_ENDPOINT_URL": self._endpoint, "DASK_SHUTTLE__TRANSFER__DIRECT_LIMIT": limit}
+    def start(self, *flags):
+        env = {"AWS_ENDPOINT_URL": self._endpoint}
         return Process("shuttle", "cp", self.source, self.target, "--part-size=5", *flags, env=env)
 
     def _hold(self, request):
-        if "partNumber=4" in request and not self.gate.is_set():
+        if f"partNumber={self.last_part}" in request and not self.gate.is_set():
             self.held.set()
             self.gate.wait(PATIENCE)
             return "throttle"
@@ -92,12 +102,34 @@ def upload(url_in, proxy, monkeypatch, temp_dir):
     upload.gate.set()
 
 
-@pytest.mark.parametrize("limit", ["1M", "1G"], ids=["job", "direct"])
-def test_ctrl_c_leaves_no_open_upload(upload, s3_server, s3_url, limit):
-    process = upload.start(limit=limit)
+def test_ctrl_c_leaves_no_open_upload(upload, s3_server, s3_url):
+    process = upload.start()
     assert upload.held.wait(PATIENCE)
     process.popen.send_signal(signal.SIGINT)
     assert process.wait() == -signal.SIGINT
+    assert (contents(upload.target), open_uploads(s3_server, s3_url)) == ({}, [])
+
+
+def test_ctrl_c_in_a_copy_without_a_job_leaves_no_hidden_file(url_in, tmp_path):
+    source = fill(url_in("disk"), {"f": FILES["big"]})
+    process = Process(
+        "shuttle", "cp", source, tmp_path / "out", "--part-size=5", "--bandwidth-limit=1K"
+    )
+    wait_until(lambda: list(tmp_path.glob("out/.shuttle-*")))
+    process.popen.send_signal(signal.SIGINT)
+    assert process.wait() == -signal.SIGINT
+    assert contents(tmp_path / "out") == {}
+
+
+def test_clean_finds_the_upload_of_a_killed_copy_of_one_long_part(upload, s3_server, s3_url):
+    fill(upload.source, {"f": bytes(33 * MIB)})
+    upload.last_part = 1
+    process = upload.start("--part-size=64")
+    assert upload.held.wait(PATIENCE)
+    process.kill()
+    upload.gate.set()
+    assert open_uploads(s3_server, s3_url)
+    assert Process("shuttle", "clean").wait() == 0
     assert (contents(upload.target), open_uploads(s3_server, s3_url)) == ({}, [])
 
 

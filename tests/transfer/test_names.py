@@ -1,6 +1,7 @@
 """Which files a copy takes, where they land, and what it refuses."""
 
 import os
+from functools import partial
 
 import pytest
 
@@ -81,6 +82,34 @@ def test_skip_existing_copies_what_is_new_longer_or_newer():
     report = shuttle.copy("src", "out", skip_existing=True)
     assert (report.files, report.skipped) == (3, 22)
     assert contents("out") == contents("src")
+
+
+def test_skip_existing_sees_an_old_file_of_the_same_size_moved_into_place():
+    fill("old", {"a.txt": b"z"})
+    os.utime("old/a.txt", (1, 1))
+    shuttle.copy("src", "out")
+    os.utime("out/a.txt", (2, 2))
+    os.replace("old/a.txt", "src/a.txt")
+    assert shuttle.copy("src", "out", skip_existing=True).files == 1
+    assert contents("out") == contents("src")
+
+
+def test_skip_existing_keeps_a_folder_of_parts_only_as_a_whole():
+    fill(".", {"ten": b"0123456789"})
+    copy = partial(shuttle.copy, "ten", "out", concat=False, skip_existing=True)
+    copy(part_size="4B")  # its last part is as long as the next copy's third
+    assert copy(part_size="2B").files == 5
+    assert contents("out")["part-00002"] == b"45"
+    assert copy(part_size="2B").skipped == 5
+    os.remove("out/_SUCCESS")
+    assert copy(part_size="2B").files == 5
+
+
+@pytest.mark.parametrize("source, destination", [("src/a.txt", "link"), ("link", "src/a.txt")])
+def test_a_link_does_not_hide_that_a_target_is_a_source(source, destination):
+    os.symlink("src/a.txt", "link")
+    with pytest.raises(UsageError, match="one of the sources"):
+        shuttle.copy([source, "src/sub"], destination, concat=True)
 
 
 def test_concat_goes_in_natural_order_without_markers():

@@ -2,12 +2,14 @@
 
 import itertools
 import json
+import os
 import re
 import urllib.request
 
 import pytest
 
 import shuttle
+from shuttle import storage
 from shuttle.errors import InputError, ShuttleError, UsageError
 from shuttle.sizes import GIB, MIB
 from shuttle.storage import Location, Source
@@ -87,6 +89,23 @@ def test_keys_that_a_disk_cannot_hold_are_refused(s3_url, s3_server, tmp_path, k
     with pytest.raises(ShuttleError, match=message):
         shuttle.copy(f"{s3_url}/in", tmp_path / "copy")
     assert not list(tmp_path.iterdir())
+
+
+def test_other_options_do_not_hide_that_a_bucket_is_the_same(url_in, s3_server):
+    folder, options = fill(url_in("s3"), {"a": b"a", "b": b"b"}), s3_server.options
+    with pytest.raises(UsageError, match="into itself"):
+        shuttle.copy(folder, f"{folder}/inner", source_options=options)
+    with pytest.raises(UsageError, match="one of the sources"):
+        shuttle.copy(folder, f"{folder}/a", concat=True, source_options=options)
+
+
+def test_skip_existing_sees_an_object_replaced_in_the_second_of_its_copy(url_in, tmp_path):
+    source, copy = fill(url_in("s3"), {"f": b"new"}) + "/f", tmp_path / "f"
+    copy.write_bytes(b"old")
+    second = int(storage.file_info(Location.parse(source)).mtime)
+    os.utime(copy, (second, second))
+    shuttle.copy(source, copy, skip_existing=True)
+    assert copy.read_bytes() == b"new"
 
 
 def test_within_s3_no_bytes_pass_through_the_worker(url_in, proxy):

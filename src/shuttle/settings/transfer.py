@@ -12,5 +12,5 @@ class TransferSettings(Section):
 
     requests: int = setting(16, whole(1), "How many files or parts one task moves at once.")
     direct_limit: int = setting(
-        256 * MIB, size, "A smaller copy starts no cluster of its own, and keeps no journal."
+        256 * MIB, size, "A smaller copy runs with no job, unless it uploads parts to S3."
     )

@@ -143,6 +143,10 @@ class Store(ABC):
     ) -> None:
         """Make or replace `file` atomically, and any folders above it. `token` names a draft."""
 
+    def is_same(self, other: Store) -> bool:
+        """Whether a path is known to mean the same file in both."""
+        return self.root == other.root
+
     def can_copy(self, source: Source) -> bool:
         """Whether the server can copy `source` itself."""
         return False

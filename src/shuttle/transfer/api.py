@@ -119,7 +119,9 @@ def _run(request: Request, layout: Layout, job: JobOptions) -> Report:
     # Only a job on a cluster has a progress bar.
     watched = job.progress and sys.stderr and sys.stderr.isatty()
     lasts = request.size >= settings.direct_limit or (watched and layout.parts > _PARTS_WORTH_A_BAR)
-    if not (lasts or job.needs_runner or names_existing_cluster(choice)):
+    # An upload that a crash leaves open is billed and shows in no listing, so it needs a journal.
+    uploads = layout.large and request.destination.scheme == "s3"
+    if not (lasts or uploads or job.needs_runner or names_existing_cluster(choice)):
         return direct.run_directly(planner(1, 1))
     from shuttle.transfer.clustered import copy_on_cluster
 

@@ -10,6 +10,7 @@ from shuttle.errors import UsageError
 from shuttle.sizes import MIB
 from shuttle.storage import Checksum
 from shuttle.storage.store import in_parallel
+from shuttle.transfer.flow import BUFFER
 from shuttle.transfer.options import CopyOptions
 from shuttle.transfer.outputs import Output, Span, cut, length_of
 from shuttle.transfer.request import Request
@@ -61,7 +62,7 @@ def plan_layout(request: Request) -> Layout:
     options, small, large = request.options, list[Output](), list[Output]()
     usual = _part_size(options, Output(request.destination, ()))
     for output in request.outputs:
-        (small if output.size <= usual else large).append(output)
+        (small if output.size <= usual and not _needs_upload(output) else large).append(output)
     return Layout(small, in_parallel(partial(_large, options), large) if large else [])
 
 
@@ -77,6 +78,13 @@ def batches(pieces: Iterable[Output | Part], slots: int) -> Iterator[list[Output
             batch, filled = [], 0
     if batch:
         yield batch
+
+
+def _needs_upload(output: Output) -> bool:
+    """Whether it is streamed to S3. Only the upload of a staged output is found after a crash."""
+    if output.size <= BUFFER or not (store := output.target.store).limits.held:
+        return False
+    return not (output.original and store.can_copy(output.original))
 
 
 def _large(options: CopyOptions, output: Output) -> Large:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,7 @@ from dataclasses import dataclass
 from shuttle import storage
 from shuttle.errors import InputError, UsageError
 from shuttle.storage import SUCCESS, AccessError, FileInfo, Location, Source
+from shuttle.storage.errors import reading
 from shuttle.storage.store import in_parallel
 from shuttle.transfer.concat import joined
 from shuttle.transfer.options import CopyOptions
@@ -127,7 +129,7 @@ def _real_path(location: Location) -> str:
 
 
 def _is_inside(inner: Location, folder: Location) -> bool:
-    same_store = inner.with_path("/") == folder.with_path("/")
+    same_store = inner.store.is_same(folder.store)
     return same_store and f"{_real_path(inner)}/".startswith(f"{_real_path(folder).rstrip('/')}/")
 
 
@@ -135,10 +137,12 @@ def _refuse_clashes(request: Request) -> None:
     real_folder: Callable[[Location], str] = functools.cache(_real_path)
 
     def real(file: Location) -> tuple[str, str]:
+        if file.is_local and os.path.islink(file.path):
+            file = file.with_path(_real_path(file))
         return real_folder(file.parent), file.name
 
     root = request.destination.with_path("/")
-    nearby = (each for each in request.found if each.location.with_path("/") == root)
+    nearby = (each for each in request.found if each.location.store.is_same(root.store))
     read = {real(file.location) for each in nearby for file in each.files}
     made: dict[str, Output] = {}
     for output in request.outputs:
@@ -176,7 +180,7 @@ def _in_parts(request: Request) -> Request:
 
 
 def _without_unchanged(request: Request) -> Request:
-    targets = [output.target for output in request.outputs]
+    targets = [*(output.target for output in request.outputs), *request.markers]
     is_tree = not request.options.concat and any(each.is_folder for each in request.found)
     there = (
         in_parallel(storage.file_info, targets)
@@ -185,11 +189,29 @@ def _without_unchanged(request: Request) -> Request:
     )
     by_path = {file.location.path: file for file in there if file and not file.is_folder}
     needed = [o for o in request.outputs if not _is_current(by_path.get(o.target.path), o)]
-    return dataclasses.replace(request, outputs=needed, skipped=len(targets) - len(needed))
+    markers = request.markers
+    if markers:
+        # Parts stand or fall together: one of the right size may be from another cut of the file.
+        stale = {output.target.parent for output in needed}
+        stale |= {marker.parent for marker in markers if marker.path not in by_path}
+        needed = [output for output in request.outputs if output.target.parent in stale]
+        markers = tuple(marker for marker in markers if marker.parent in stale)
+    skipped = len(request.outputs) - len(needed)
+    return dataclasses.replace(request, outputs=needed, markers=markers, skipped=skipped)
 
 
 def _is_current(copy: FileInfo | None, output: Output) -> bool:
     if copy is None or copy.size != output.size:
         return False
-    # A source whose store tells no time may have changed.
-    return all(0 < source.mtime <= copy.mtime for source in output.sources)
+    return all(_changed_by(source) <= copy.mtime for source in output.sources)
+
+
+def _changed_by(source: Source) -> float:
+    """The latest time at which a source may have got its contents."""
+    if source.location.is_local:
+        # `mv`, `cp -p` and `tar` put a file in place with an old modification time.
+        with reading(source.location):
+            return max(source.mtime, os.stat(source.location.path).st_ctime)
+    if not source.mtime:  # its store tells no time
+        return math.inf
+    return source.mtime if source.mtime % 1 else source.mtime + 1  # S3 drops the fraction

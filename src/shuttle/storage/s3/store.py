@@ -125,6 +125,11 @@ class S3Store(Store):
                 return
         super().copy(source, file, block_size)
 
+    def is_same(self, other: Store) -> bool:
+        if not isinstance(other, S3Store) or self.root.host != other.root.host:
+            return False
+        return self.client.access.endpoint == other.client.access.endpoint
+
     def can_copy(self, source: Source) -> bool:
         """Whether the server can copy `source` itself. Bucket names may differ by tenant."""
         other = source.location.store
