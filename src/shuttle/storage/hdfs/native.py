@@ -27,7 +27,7 @@ except ImportError:
 
 _OPTIONS = ("config", "config_dir", "kerberos_principal", "kerberos_keytab", "kerberos_cache")
 _REMOTE_ERROR = re.compile(r'\w*RPCError\("(.*?)", "(.*?)(?:\\n|"\)$)')
-_STEP = 8 * MIB  # the client copies what it is given
+_STEP = MIB  # the client copies what it is given, which is quickest in cache
 
 
 class NativeStore(RenamingStore):
@@ -87,7 +87,7 @@ class NativeStore(RenamingStore):
         with writing(file), _as_os_errors(), self._client.create(path, how) as writer:
             while cutter.has_more():
                 for view in cutter.take(_STEP):
-                    writer.write(view)
+                    writer.write(bytes(view))  # it would read a view byte by byte, 16 times slower
 
     def rename(self, old: Location, new: Location) -> None:
         with writing(new), _as_os_errors():

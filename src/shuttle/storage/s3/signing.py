@@ -1,5 +1,6 @@
 """AWS Signature Version 4, for S3."""
 
+import functools
 import hashlib
 import hmac
 from collections.abc import Mapping
@@ -30,11 +31,17 @@ def sign(
     request = "\n".join((method, path, query, lines, ";".join(names), "UNSIGNED-PAYLOAD"))
     scope = f"{moment[:8]}/{region}/s3/aws4_request"
     claim = f"AWS4-HMAC-SHA256\n{moment}\n{scope}\n{hashlib.sha256(request.encode()).hexdigest()}"
-    digest = f"AWS4{keys.secret}".encode()
-    for step in (*scope.split("/"), claim):
-        digest = hmac.digest(digest, step.encode(), "sha256")
+    digest = hmac.new(_signing_key(keys.secret, scope), claim.encode(), "sha256").digest()
     signed["authorization"] = (
         f"AWS4-HMAC-SHA256 Credential={keys.key}/{scope}, "
         f"SignedHeaders={';'.join(names)}, Signature={digest.hex()}"
     )
     return signed
+
+
+@functools.lru_cache(maxsize=16)
+def _signing_key(secret: str, scope: str) -> bytes:
+    key = f"AWS4{secret}".encode()
+    for step in scope.split("/"):
+        key = hmac.digest(key, step.encode(), "sha256")
+    return key
