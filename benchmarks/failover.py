@@ -17,13 +17,10 @@ FAULTS = {"master killed": Process.kill, "master stopped": Process.pause}
 
 
 def run(bench):
-    faults = {name: fault for name, fault in FAULTS.items() if bench.cases.search(name)}
-    if not faults:
-        return
     try:
         with zookeeper_server() as zookeeper:
             print_header("Fault", "Until a standby runs the job")
-            for name, fault in faults.items():
+            for name, fault in FAULTS.items():
                 times = [_take_over(zookeeper, bench.folder, fault) for _ in range(bench.repeat)]
                 print_row(name, f"{statistics.median(times):.1f} s")
     except UnavailableError as error:

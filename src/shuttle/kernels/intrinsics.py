@@ -134,6 +134,26 @@ def matches64(call: _Call) -> Any:
     return builder.extract_element(halves, _I32(0))
 
 
+@_lowered(types.int64)
+def digits16(call: _Call) -> Any:
+    """digits16(bytes, position): the value of 16 decimal digits; negative if any is no digit."""
+    builder, vector = call.builder, ir.VectorType(_I8, 16)
+    loaded = builder.load(builder.bitcast(call.span(0, 16), vector.as_pointer()), align=1)
+    value = builder.sub(loaded, vector([ord("0")] * 16))
+    greatest = call.function("llvm.vector.reduce.umax.v16i8", _I8, value)
+    for bits, lanes, base in ((8, 8, 10), (16, 4, 100), (32, 2, 10_000)):
+        # Neighbours join: the first, in the low half of a lane, times the base, plus the second.
+        wide = ir.VectorType(ir.IntType(2 * bits), lanes)
+        pairs = builder.bitcast(value, wide)
+        first = builder.and_(pairs, wide([(1 << bits) - 1] * lanes))
+        value = builder.add(
+            builder.mul(first, wide([base] * lanes)), builder.lshr(pairs, wide([bits] * lanes))
+        )
+    high, low = (builder.extract_element(value, _I32(i)) for i in range(2))
+    whole = builder.add(builder.mul(high, _I64(10**8)), low)
+    return builder.select(builder.icmp_unsigned(">", greatest, _I8(9)), _I64(-1), whole)
+
+
 @_lowered(types.void)
 def prefetch(call: _Call) -> None:
     """prefetch(array, position): start loading this cache line. Any position is safe."""

@@ -9,6 +9,7 @@ from shuttle.kernels.intrinsics import (
     bytes_at,
     choose,
     copy,
+    digits16,
     divide,
     get,
     load8,
@@ -58,16 +59,17 @@ def parse_integers(
         odd |= (digits == 0) | (text & 0xFF == 0) & (digits + negative > 1)
         if digits <= 8:
             value, bad = _eight_digits(text << (64 - 8 * digits & 63))
-        else:
+        elif digits <= 16:
             low, bad = _eight_digits(load8(data, end - 8) ^ _ZEROS)
             value, worse = _eight_digits(text << (-8 * digits & 63))
-            bad |= worse
-            if digits > 16:
-                middle, worse = _eight_digits(load8(data, end - 16) ^ _ZEROS)
-                bad |= worse
-                value = value * _E8 + middle
-            value = plus(value * _E8, low)
-            odd |= (digits > 19) | (minus(value, negative) < 0)
+            value, bad = value * _E8 + low, bad | worse
+        else:
+            top = text << (160 - 8 * digits & 63) & 0xFFFFFF00
+            bad = top | top + 0x76767676
+            top = (top >> 8 & 0xFF) * 100 + (top >> 16 & 0xFF) * 10 + (top >> 24)
+            low = digits16(data, end - 16)
+            value = plus(top * 10**16, low)
+            odd |= (digits > 19) | (minus(value, negative) | low < 0)
         wrong |= bad
         put(words, parsed, choose(negative, minus(0, value), value) ^ flip)
         parsed += 1
