@@ -83,7 +83,7 @@ def _first_store(_: click.Context, __: click.Parameter, given: tuple[str, ...]) 
 @click.option(
     "--format",
     metavar="NAME",
-    help="lines, numbers, records, csv, tsv, jsonl or parquet. Default: by the extension, or lines.",
+    help="lines, numbers, records, csv, tsv, jsonl or parquet. Default: by the extension.",
 )
 @click.option(
     "--by",
