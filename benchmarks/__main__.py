@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--size", type=parse_size, default="2G", help="input size (default: 2G)")
     parser.add_argument("--cases", type=re.compile, default="", help="a regex for case names")
     parser.add_argument("--tools", type=re.compile, default="", help="a regex for tool names")
-    parser.add_argument("--repeat", type=int, default=3, help="runs of each; the median counts")
+    parser.add_argument("--repeat", type=int, default=3, help="the most runs of each")
     parser.add_argument("--folder", type=Path, help="keep generated inputs here, and reuse them")
     args = parser.parse_args()
     print(f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores\n", flush=True)

@@ -2,7 +2,6 @@
 
 import os
 import re
-import statistics
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -20,7 +19,7 @@ figures = time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.
 os.write(int(sys.argv[1]), " ".join(map(str, figures)).encode())
 sys.exit(status != 0)
 """
-_LONG_RUN = 30  # seconds; a tool this slow is run once
+_ENOUGH = 15  # seconds; a tool that has run this long in all is not run again
 
 
 @dataclass(frozen=True)
@@ -44,16 +43,15 @@ class Bench:
     repeat: int
 
     def time(self, command, before=lambda: None, env=None):
-        """The median run of `command`, or None if it fails. `before` is not timed."""
+        """The quickest run of `command`, or None if it fails. `before` is not timed."""
         timings = []
-        while len(timings) < self.repeat and not any(t.seconds > _LONG_RUN for t in timings):
+        while len(timings) < self.repeat and sum(t.seconds for t in timings) < _ENOUGH:
             before()
             os.sync()
             if (timing := time_process(command, env)) is None:
                 return None
             timings.append(timing)
-        middle = statistics.median_high(timing.seconds for timing in timings)
-        return next(timing for timing in timings if timing.seconds == middle)
+        return min(timings, key=lambda timing: timing.seconds)
 
 
 def time_process(command, env=None):

@@ -204,7 +204,8 @@ class RowCodec:
 
 def _starts(lengths: Any) -> Offsets:
     starts = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=starts[1:])
+    starts[1:] = lengths  # summing a strided column of another type is several times slower
+    np.cumsum(starts, out=starts)
     return starts
 
 
