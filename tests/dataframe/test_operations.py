@@ -80,6 +80,45 @@ def test_an_ignored_index_is_dropped_and_a_series_stays_one():
     assert_series_equal(result(series).sort_index(), TABLE["value"])
 
 
+def test_a_series_or_a_frame_can_be_the_key():
+    table = frame()
+    for key in (table["key"] % 3, table[["key", "text"]]):
+        theirs = dask.compute(*table.shuffle(key, shuffle_method="tasks").to_delayed())
+        for one, other in zip(parts_of(table.shuffle(key, **SHUTTLE)), theirs, strict=True):
+            assert_frame_equal(one, other)
+
+
+@pytest.mark.filterwarnings("ignore:Setting a new column")  # Dask's, of partition numbers
+def test_column_labels_of_several_levels():
+    table = TABLE.groupby("key").agg({"value": ["sum", "mean"], "unique": ["min"]})
+    ours = frame(table, 3).clear_divisions()
+    assert_frame_equal(result(ours.shuffle(on_index=True, **SHUTTLE)).sort_index(), table)
+    assert_frame_equal(result(ours.drop_duplicates(split_out=2, **SHUTTLE)).sort_index(), table)
+    assert_frame_equal(result(ours.shuffle("key", **SHUTTLE)).sort_index(), table)
+    other = table.rename(columns=str.upper)
+    joined = ours.join(frame(other, 2), **SHUTTLE)
+    assert_frame_equal(result(joined).sort_index(), table.join(other))
+    by = ("value", "sum")
+    assert_frame_equal(result(ours.set_index(by, **SHUTTLE)), table.set_index(by).sort_index())
+
+
+@pytest.mark.parametrize("how", ["left", "right"])
+def test_the_config_reaches_the_small_side_of_a_broadcast_join(how):
+    small = pd.DataFrame({"key": range(20, 60), "other": range(40)})
+    sides = [(TABLE[["key", "value"]], 8), (small, 2)][:: 1 if how == "left" else -1]
+    left, right = (frame(*side) for side in sides)
+    with dask.config.set({"dataframe.shuffle.method": "shuttle"}):
+        merged = left.merge(right, on="key", how=how, broadcast=True)
+        assert len(found(merged)) == 1
+        got = result(merged)
+    assert_frame_equal(by_row(got), by_row(sides[0][0].merge(sides[1][0], on="key", how=how)))
+
+
+def test_a_bag_refuses_a_negative_number_of_partitions():
+    with pytest.raises(UsageError, match="npartitions must be"):
+        db.range(4, npartitions=2).groupby(str, shuffle="shuttle", npartitions=-1)
+
+
 @pytest.mark.parametrize("how", ["inner", "left", "right", "outer"])
 def test_merge(how):
     other = pd.DataFrame({"key": range(20, 60), "other": np.arange(40.0)})

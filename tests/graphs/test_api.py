@@ -1,10 +1,13 @@
 """Shuffles of a user's own bytes and tables."""
 
+import asyncio
 import re
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pytest
+from distributed import Client
 
 import shuttle
 from shuttle.errors import ClusterError, UsageError
@@ -59,6 +62,35 @@ def test_a_shuffle_goes_with_its_client(cluster, tmp_path):
         writer.write(0, b"x")
     assert list(tmp_path.glob("*.shuffle"))
     client.close()
+
+
+def test_an_asynchronous_client_closes_with_async_with(cluster, tmp_path):
+    def write(shuffle):
+        with shuffle.writer(0) as writer:
+            writer.write(0, b"x")
+
+    async def use():
+        address = cluster.client.scheduler.address
+        async with Client(address, asynchronous=True, set_as_default=False) as client:
+            async with await shuttle.open_shuffle(client, maps=1, partitions=1) as shuffle:
+                with pytest.raises(UsageError, match="async with"), shuffle:
+                    pass
+                await client.submit(write, shuffle)
+                assert await asyncio.to_thread(lambda: list(shuffle.read(0))) == [b"x"]
+            await asyncio.to_thread(wait_until_empty, tmp_path)
+
+    asyncio.run(use())
+
+
+def test_numpy_integers_are_taken_and_fractions_refused(cluster):
+    with shuttle.open_shuffle(cluster.client, maps=np.int64(1), partitions=2) as shuffle:
+        with pytest.raises(UsageError, match="map must be"), shuffle.writer(0.5):
+            pass
+        with shuffle.writer(np.int8(0)) as writer:
+            with pytest.raises(UsageError, match="partition must be"):
+                writer.write(0.5, b"x")
+            writer.write(np.uint64(1), b"y")
+        assert list(shuffle.read(np.int64(1))) == [b"y"]
 
 
 def test_bad_counts_and_a_missing_plugin_are_named():

@@ -11,14 +11,14 @@ from dask.task_spec import Task, TaskRef
 from distributed.protocol.pickle import dumps
 from tlz import groupby as group  # type: ignore[import-untyped]
 
-from shuttle.graphs.tasks import Source, Ticket, barrier_task, run_map, run_reducer
+from shuttle.graphs.tasks import Source, Ticket, barrier_task, run_map, run_reducer, whole_number
 from shuttle.shuffle.access import Writer
 
 Groups = list[tuple[Any, list[Any]]]
 
 
 def groupby(bag: Any, grouper: Any, partitions: int | None) -> Any:
-    partitions = partitions or bag.npartitions
+    partitions = whole_number("npartitions", partitions or bag.npartitions, 1)
     token = tokenize(bag, grouper, partitions)
     maps = [(f"shuttle-map-{token}", map) for map in range(bag.npartitions)]
     barrier, name = f"shuttle-barrier-{token}", f"shuttle-groupby-{token}"

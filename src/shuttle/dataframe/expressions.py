@@ -15,6 +15,7 @@ from dask.typing import Key
 from shuttle.dataframe import exchange, placement
 from shuttle.graphs.tasks import barrier_task
 from shuttle.internals.expressions import (
+    INDEX_AS_KEY,
     AssignPartitioningIndex,
     Blockwise,
     BlockwiseIO,
@@ -22,6 +23,7 @@ from shuttle.internals.expressions import (
     FindDivisions,
     Fused,
     PartitionsFiltered,
+    Projection,
 )
 
 
@@ -34,7 +36,8 @@ def lower(shuffle: Any) -> Any:
         frame = type(frame)(
             *(SearchKeys(*o.operands) if type(o) is FindDivisions else o for o in frame.operands)
         )
-    meta = frame._meta.drop(columns=column)
+    meta = frame._meta.copy()
+    del meta[column]
     # That column's name has made all labels objects, even if they were numbers.
     before: Any = getattr(frame.operands[0], "_meta", None)
     if getattr(before, "ndim", 0) == 2 and list(before.columns) == list(meta.columns):
@@ -42,12 +45,37 @@ def lower(shuffle: Any) -> Any:
     maps = ShuttleMap(
         frame, column, shuffle.npartitions_out, shuffle.ignore_index, meta.columns.dtype
     )
-    return ShuttleRead(
+    # A key that is a series names no columns, and Dask fails if asked for them.
+    by_series = isinstance(shuffle.original_partitioning_index, Expr)
+    read = ShuttleRead(
         ShuttleBarrier(maps),
         meta.reset_index(drop=True) if shuffle.ignore_index else meta,
         shuffle.npartitions_out,
-        shuffle.unique_partition_mapping_columns_from_shuffle,
+        set() if by_series else shuffle.unique_partition_mapping_columns_from_shuffle,
     )
+    return StandIn(read, column) if meta.columns.nlevels > 1 else read
+
+
+class StandIn(Blockwise):
+    """Stands in for the column of partition numbers, until it has struck it from a selection.
+
+    Where labels have several levels, Dask fails to recognise that column, and selects it too.
+    """
+
+    _parameters = ["frame", "column"]  # noqa: RUF012
+
+    @staticmethod
+    def operation(frame: Any, column: str) -> Any:
+        # It goes first, as Dask would drop a selection of all columns in their order.
+        frame = frame.copy(deep=False)
+        frame.insert(0, (column, *[""] * (frame.columns.nlevels - 1)), 0)
+        return frame
+
+    def _simplify_up(self, parent: Expr, dependents: Any) -> Any:
+        if isinstance(parent, Projection) and parent.ndim == 2:
+            helpers = self.column, INDEX_AS_KEY
+            return self.frame[[label for label in parent.columns if label[0] not in helpers]]
+        return None
 
 
 class HashKeys(AssignPartitioningIndex):

@@ -10,7 +10,7 @@ from distributed import Client, Worker, get_worker
 
 from shuttle import rpc
 from shuttle.errors import ClusterError, UsageError
-from shuttle.graphs.tasks import COORDINATOR, NOT_INSTALLED
+from shuttle.graphs.tasks import COORDINATOR, NOT_INSTALLED, whole_number
 from shuttle.shuffle import Shuffle
 from shuttle.shuffle.access import Writer, open_reader, open_writer
 from shuttle.shuffle.blocks import Buffer, as_bytes
@@ -24,9 +24,7 @@ def open_shuffle(client: Client, *, maps: int, partitions: int) -> Any:
 
     It lasts until it is closed, or until `client` is.
     """
-    for name, count in (("maps", maps), ("partitions", partitions)):
-        if not isinstance(count, int) or count < 1:
-            raise UsageError(f"{name} must be a whole number of at least 1, not {count!r}")
+    maps, partitions = whole_number("maps", maps, 1), whole_number("partitions", partitions, 1)
 
     async def begin() -> OpenShuffle:
         try:
@@ -50,7 +48,7 @@ class OpenShuffle:
     @contextmanager
     def writer(self, map: int) -> Iterator[MapWriter]:
         """An attempt of `map`, committed when the block ends without an error. The first wins."""
-        writer = open_writer(self._host(), self._shuffle, map)
+        writer = open_writer(self._host(), self._shuffle, whole_number("map", map))
         try:
             yield MapWriter(writer)
             writer.commit()
@@ -59,7 +57,7 @@ class OpenShuffle:
 
     def read(self, partition: int) -> Iterator[bytes]:
         """What each `write` gave to `partition`, by map and then in order. Needs all commits."""
-        reader = open_reader(self._host(), self._shuffle, partition)
+        reader = open_reader(self._host(), self._shuffle, whole_number("partition", partition))
         return (block.tobytes() for block in reader.blocks())
 
     def read_table(self, partition: int) -> pa.Table | None:
@@ -79,10 +77,18 @@ class OpenShuffle:
         return self._client.sync(_coordinator(self._client).ask, "close", self._shuffle.id)
 
     def __enter__(self) -> Self:
+        if self._client is not None and self._client.asynchronous:  # nothing would await `close`
+            raise UsageError("with an asynchronous client, use `async with` on a shuffle")
         return self
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return OpenShuffle, (self._shuffle,)
@@ -104,7 +110,7 @@ class MapWriter:
 
     def write(self, partition: int, data: Buffer) -> None:
         """Add bytes to `partition`. The caller may reuse `data` afterwards."""
-        self._writer.write(partition, data if isinstance(data, bytes) else as_bytes(data).copy())
+        self._add(partition, data if isinstance(data, bytes) else as_bytes(data).copy())
 
     def write_table(self, partition: int, table: pa.Table | pa.RecordBatch) -> None:
         import pyarrow as pa
@@ -112,7 +118,10 @@ class MapWriter:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_stream(sink, table.schema) as stream:
             stream.write(table)
-        self._writer.write(partition, memoryview(sink.getvalue()), records=table.num_rows)
+        self._add(partition, memoryview(sink.getvalue()), table.num_rows)
+
+    def _add(self, partition: int, data: Buffer, records: int = 0) -> None:
+        self._writer.write(whole_number("partition", partition), data, records=records)
 
 
 def _coordinator(client: Client) -> rpc.Ref:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, SupportsIndex, TypeVar
 
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
@@ -34,6 +34,13 @@ class Barrier(Task):  # type: ignore[misc,unused-ignore]
 def barrier_task(key: Key, name: str, partitions: int, maps: Iterable[Key]) -> Task:
     """`name` must stand for the data, as a Dask key does: graphs that share it share a shuffle."""
     return Barrier(key, unseen_barrier, name, partitions, *map(TaskRef, maps))
+
+
+def whole_number(name: str, value: object, least: int = 0) -> int:
+    """A caller's count or position as an `int`. NumPy's integers will do, but no float."""
+    if not isinstance(value, SupportsIndex) or (number := value.__index__()) < least:
+        raise UsageError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return number
 
 
 def unseen_barrier(name: str, *_: object) -> NoReturn:
