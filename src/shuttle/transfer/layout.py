@@ -17,6 +17,7 @@ from shuttle.transfer.request import Request
 
 _TASKS_PER_SLOT = 8  # so that workers end within about an eighth of each other
 _LARGEST_TASK = 128 * MIB
+_LARGE_PARTS_AT_ONCE = 4
 _FILE_COST = MIB // 4  # a request takes about as long as so many bytes
 
 
@@ -69,7 +70,11 @@ def plan_layout(request: Request) -> Layout:
 def batches(pieces: Iterable[Output | Part], slots: int) -> Iterator[list[Output | Part]]:
     """Tasks of several pieces, whose requests overlap, yet enough tasks to even out `slots`."""
     costs = [(piece, max(piece.size, _FILE_COST)) for piece in pieces]
-    share = min(sum(cost for _, cost in costs) // (slots * _TASKS_PER_SLOT), _LARGEST_TASK)
+    total = sum(cost for _, cost in costs)
+    share = min(total // (slots * _TASKS_PER_SLOT), _LARGEST_TASK)
+    if (largest := max((cost for _, cost in costs), default=0)) >= _LARGEST_TASK:
+        # HDFS's parts would each fill a task, whose thread then idles while the file is closed.
+        share = min(_LARGE_PARTS_AT_ONCE * largest, total // slots)
     batch, filled = list[Output | Part](), 0
     for piece, cost in costs:
         batch.append(piece)
