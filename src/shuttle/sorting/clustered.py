@@ -1,6 +1,5 @@
 """Running a sort's plan on a cluster, from the client."""
 
-import itertools
 import os
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -13,7 +12,7 @@ from shuttle.session.job import OpenJob, open_job
 from shuttle.session.options import JobOptions
 from shuttle.settings.shuffle import ShuffleSettings
 from shuttle.settings.sort import SortSettings
-from shuttle.shuffle.store import temporary_folder
+from shuttle.shuffle.store import store_root
 from shuttle.sizes import format_size
 from shuttle.sorting.chunks import Chunk, Framing, Work
 from shuttle.sorting.layout import plan_layout
@@ -85,7 +84,7 @@ def _identity(request: Request) -> Identity:
     for name in ("chunk_size", "batch_size"):
         if value := getattr(request.options.settings(SortSettings()), name):
             facts[flag(name)] = str(value)
-    for place, each in zip(itertools.count(1), request.inputs):
+    for place, each in enumerate(request.inputs, 1):
         source = each.source
         facts[f"input {place}"] = (
             f"{source.location} ({source.size} bytes, version {source.version})"
@@ -96,7 +95,7 @@ def _identity(request: Request) -> Identity:
 
 
 def _check_room(request: Request, sample: bytes, cluster: Cluster) -> None:
-    """Refuse now a sort whose runs cannot fit. An estimate from below, so never a false alarm."""
+    """Refuse now a sort whose runs, by a low estimate, cannot fit."""
     if cluster.kind == "existing" or request.format.unique or not sample:
         return
     needed = request.size // (2 if request.format.rewrites_records else 1)  # only an estimate
@@ -106,7 +105,7 @@ def _check_room(request: Request, sample: bytes, cluster: Cluster) -> None:
     if shuffle.compression != "none":
         return
     needed -= (shuffle.memory or 0) if shuffle.in_memory else 0
-    store = temporary_folder() if shuffle.store is None else Location.parse(shuffle.store)
+    store = store_root(shuffle.store)
     free = storage.free_space(store) if store.is_local else None
     if free is not None and needed > free:
         raise StoreFullError(

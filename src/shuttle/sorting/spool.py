@@ -16,7 +16,7 @@ from shuttle.errors import InputError, StoreError
 from shuttle.session.control import checkpoint
 from shuttle.session.machine import cpu_count
 from shuttle.settings.shuffle import ShuffleSettings
-from shuttle.shuffle.store import temporary_folder
+from shuttle.shuffle.store import store_root, temporary_folder
 from shuttle.sizes import MIB
 from shuttle.sorting.compression import Codec
 from shuttle.storage import Buffer, Location, Source
@@ -121,9 +121,8 @@ def spool(
 
 
 def _scratch_folder(store: str | None) -> str:
-    named = ShuffleSettings.load().override(store=store).store
-    location = None if named is None else Location.parse(named)
-    return (location if location and location.is_local else temporary_folder()).path
+    root = store_root(ShuffleSettings.load().override(store=store).store)
+    return (root if root.is_local else temporary_folder()).path
 
 
 def _as_source(descriptor: int) -> Source:
