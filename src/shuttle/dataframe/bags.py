@@ -16,6 +16,7 @@ from distributed.protocol.pickle import dumps
 from tlz import groupby as group  # type: ignore[import-untyped]
 
 from shuttle._dask.graphs import queued_task
+from shuttle.dataframe.custom_keys import stand_in
 from shuttle.graphs.tasks import (
     BarrierResult,
     Operation,
@@ -74,7 +75,7 @@ def _plain(key: Any) -> Any:
 
 def _spread(key: Any) -> int:
     """The same in every process for keys that are equal, such as `1` and `1.0`."""
-    key = _plain(key)
+    key = _plain(stand_in(key))
     if isinstance(key, np.datetime64):
         key = key.astype("M8[us]").item()
     if isinstance(key, Number | np.bool_ | timedelta):

@@ -16,6 +16,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shuttle.dataframe import kernels
+from shuttle.dataframe.custom_keys import stand_in
 
 Hashes = NDArray[np.uint64]
 
@@ -148,6 +149,7 @@ def _hash_objects(objects: Any, like: Any) -> Hashes:
 
 def _simplest(key: Any, like: Any) -> float | int | bytes:
     """A float for a number, an int for a time, and bytes for all else."""
+    key = stand_in(key)
     if isinstance(key, str):
         return key.encode(errors="surrogatepass")
     if isinstance(key, bytes):
