@@ -168,3 +168,15 @@ def test_memory_and_space_are_known_before_a_folder_exists(tmp_path):
     assert storage.is_in_memory(Location.parse("/dev/shm/not/yet"))
     assert not storage.is_in_memory(Location.parse("/proc"))
     assert storage.free_space(Location.parse(tmp_path / "not/yet")) > 0
+
+
+def test_a_file_is_on_the_disk_before_it_replaces_another(publish, tmp_path, monkeypatch):
+    path, synced = tmp_path / "out", []
+    path.write_bytes(b"old")
+
+    def sync(descriptor):
+        synced.append((os.fstat(descriptor).st_size, path.read_bytes()))
+
+    monkeypatch.setattr("shuttle.system.sync", sync)
+    publish(path)
+    assert synced == [(len(b"new"), b"old")]

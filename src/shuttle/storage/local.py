@@ -101,6 +101,8 @@ class LocalStore(Store):
             try:
                 with _opened(hidden, _NEW_FILE | os.O_EXCL, mode) as descriptor:
                     _write_at(descriptor, 0, buffers)
+                    if inherits:  # or a power cut could take both the old file and the new
+                        system.sync(descriptor)
                 if inherits:
                     _copy_permissions(target.path, hidden, attributes.inherited)
                 if attributes.sets_mode or attributes.mtime_ns is not None:
@@ -265,7 +267,7 @@ class LocalStaged(Staged):
             try:
                 if self.sizes is None:
                     self._append(whole, first.size, receipts[1:])
-                if durable:
+                if durable or os.path.exists(self.target):  # a power cut must not take both
                     sync(whole)
                 with cancel.write_in_flight():
                     _copy_permissions(self.target, whole, self.attributes.inherited)
