@@ -22,7 +22,7 @@ def worker() -> None:
     """Dask's own command, which also takes `zk://HOSTS/NAME` for the scheduler."""
     from distributed.cli.dask_worker import main
 
-    args = with_dashboard_address(main, sys.argv[1:], 0)
+    args = with_dashboard_address(main, with_host(main, sys.argv[1:]), 0)
     address = _scheduler_address(_given(main, args))
     if not is_cluster_name(address) or "--help" in args:
         main(args)
@@ -37,6 +37,18 @@ def worker() -> None:
         sys.exit(error.exit_code)
     except ShuttleError as error:
         sys.exit(f"dask-worker: {error}")
+
+
+def with_host(command: click.Command, args: list[str]) -> list[str]:
+    """A worker's `args`, with the worker kept on loopback if its scheduler is there.
+
+    Dask would give out a loopback address for it, yet listen on every interface.
+    """
+    given = _given(command, args)
+    is_placed = given.keys() & {"host", "interface", "listen_address", "contact_address"}
+    if is_placed or _host(_scheduler_address(given)) not in (_LOOPBACK, "localhost"):
+        return args
+    return ["--host", _LOOPBACK, *args]
 
 
 def with_dashboard_address(command: click.Command, args: list[str], port: int) -> list[str]:
@@ -61,8 +73,7 @@ def with_dashboard_address(command: click.Command, args: list[str], port: int) -
     if not host and "interface" in given:
         with suppress(ValueError):  # Dask says what is wrong with it
             host = get_ip_interface(given["interface"].split(",")[0])
-    # A worker listens where it reaches its scheduler. Dask's flag takes no IPv6 address.
-    if has_tls or ":" in host or (not host and _host(peer) in (_LOOPBACK, "localhost")):
+    if has_tls or ":" in host:  # Dask's flag takes no IPv6 address
         host = _LOOPBACK
     return ["--dashboard-address", f"{host}:{port}", *args]
 
