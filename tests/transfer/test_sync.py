@@ -5,6 +5,7 @@ import json
 import os
 import stat
 import sys
+import time
 import tracemalloc
 from pathlib import Path
 
@@ -81,6 +82,19 @@ def test_a_sync_copies_what_differs_and_deletes_the_rest(url_in, origin, goal, r
     assert counts(shuttle.sync(source, target, delete=True)) == (3, 3, 2)
     assert contents(target) == contents(source)
     assert not storage.file_info(Location.parse(f"{target}/gone"))
+
+
+def test_a_sync_finds_each_change_among_files_that_are_unchanged():
+    files = {f"{folder}{name}": b"1" for folder in ("", "a/", "a/b/", "c/") for name in "wxyz"}
+    shuttle.sync(settled(fill("src", files)), "out")
+    fill("src", {"a/w": b"2", "a/b/new": b"3"})
+    fill("out", {"a/x": b"4", "c/extra": b"5", "w0/extra": b"6"})
+    os.unlink("src/a/b/y")
+    os.rename("out/z", "z")
+    os.symlink("../z", "out/z")  # to a file whose note still fits
+    assert counts(shuttle.sync(settled("src"), "out", delete=True, exclude="/c/w")) == (4, 11, 3)
+    assert contents("out") == contents("src")
+    assert not os.path.islink("out/z")
 
 
 @pytest.mark.parametrize("goal", ["disk", "s3", "webhdfs", "memory"])
@@ -338,6 +352,36 @@ def test_a_private_file_or_folder_stays_private(url_in, goal):
     shuttle.copy(source, target, part_size=2)
     modes = [mode(f"{target}/{name}") for name in ("secret", "large", "replaced", "open", "closed")]
     assert modes == [0o600, usual & 0o770, 0o600, usual, 0o700]
+
+
+def test_a_new_mode_in_s3_reaches_a_copy_that_was_current(url_in):
+    middle = url_in("s3")
+    shuttle.sync(settled(fill("src", {"f": b"1"})), middle, preserve="mode")
+    shuttle.sync(middle, "back")
+    os.chmod("src/f", 0o600)
+    written = storage.file_info(Location.parse(f"{middle}/f")).mtime
+    wait_until(lambda: time.time() > written + 1.1)  # S3's times are in seconds
+    shuttle.sync("src", middle, preserve="mode")
+    assert (shuttle.sync(middle, "back").files, mode("back/f")) == (1, 0o600)
+
+
+@pytest.mark.parametrize("verify", [True, False])
+def test_a_private_file_stays_private_by_way_of_s3(url_in, proxy, verify):
+    files = {"secret": b"1", "empty": b"", "large": BIG, "closed/f": b"2", "open": b"3"}
+    source, middle = fill("src", files), url_in("s3")
+    for name, bits in {"secret": 0o600, "empty": 0o600, "large": 0o600, "closed": 0o700}.items():
+        os.chmod(f"src/{name}", bits)
+    os.chmod(source, 0o755)
+    shuttle.sync(source, middle, preserve="mode")
+    fill("back", {"secret": b"1"})  # the same bytes, and open
+    shuttle.sync(middle, "back", part_size=5, verify=verify)
+    assert [mode(f"back/{name}") for name in files] == [0o600] * 4 + [mode("src/open")]
+    shuttle.copy([f"{middle}/open", f"{middle}/secret"], "joined", concat=True)
+    assert mode("joined") == 0o600
+    options = {"storage_options": {"endpoint_url": proxy.url}, "verify": verify}
+    shuttle.copy(middle, "again", include="secret", **options)
+    assert mode("again/secret") == 0o600
+    assert [each.split()[0] for each in proxy.requests if "secret" in each] == ["GET"]
 
 
 @pytest.mark.parametrize("middle", ["disk", "s3", "hdfs", "webhdfs"])

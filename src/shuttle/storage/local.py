@@ -75,7 +75,7 @@ class LocalStore(Store):
         with reading(file), _opened(file.path, os.O_RDONLY) as descriptor:
             while view and (count := os.preadv(descriptor, [view], offset)):
                 view, offset = view[count:], offset + count
-            if version is not None and _version(os.fstat(descriptor)) != version:
+            if version is not None and version_of(os.fstat(descriptor)) != version:
                 raise changed(file)
         if view:
             raise too_short(file, offset + len(view))
@@ -108,7 +108,9 @@ class LocalStore(Store):
                 if attributes.sets_mode or attributes.mtime_ns is not None:
                     self.set_attributes(file.with_path(hidden), attributes)
                 elif attributes.origin:  # the usual case, in half the time
-                    system.set_note(hidden, self.seal(attributes.origin, _version(os.stat(hidden))))
+                    system.set_note(
+                        hidden, self.seal(attributes.origin, version_of(os.stat(hidden)))
+                    )
                 cancel.checkpoint()
                 os.replace(hidden, target.path)
             except BaseException:
@@ -199,14 +201,14 @@ class LocalStore(Store):
         return disk.f_bavail * disk.f_frsize if disk.f_blocks else None
 
 
-def _version(found: os.stat_result) -> str:
+def version_of(found: os.stat_result) -> str:
     # No device number: each host that mounts a network file system gives it its own.
     return f"{found.st_ino}-{found.st_size}-{found.st_mtime_ns}"
 
 
 def _describe(location: Location, found: os.stat_result) -> FileInfo:
     is_folder = stat.S_ISDIR(found.st_mode)
-    facts = _version(found), is_folder, found.st_mode & 0o777, found.st_ctime_ns
+    facts = version_of(found), is_folder, found.st_mode & 0o777, found.st_ctime_ns
     return FileInfo(location, found.st_size, found.st_mtime, *facts)
 
 

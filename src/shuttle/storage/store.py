@@ -12,6 +12,7 @@ import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
@@ -368,7 +369,7 @@ class FileInfo:
     version: str = ""  # differs once the contents may differ
     is_folder: bool = False
     mode: int | None = None
-    changed: int = 0  # on disk, the nanosecond of its last change of any kind, a rename too
+    changed: int = 0  # on disk and in S3, the nanosecond of its last change of any kind
 
 
 @dataclass(frozen=True)
@@ -409,6 +410,7 @@ class Store(ABC):
     streams = False  # whether `stream` is one request, however small its buffer
     preserves: tuple[str, ...] = ()  # of "times", "mode" and "links"
     notes_are_free = False  # whether a note costs no request of its own
+    lists_modes = True  # else only `attributes` tells a file's mode
     seals_notes = True  # as a file can change under its note
     is_hdfs = False
     endpoint: S3Endpoint | None = None
@@ -526,6 +528,10 @@ class Store(ABC):
     def attributes(self, source: Source) -> Attributes:
         """Those that a copy of `source` could be given."""
         return Attributes(mtime_ns=round(source.mtime * 10**6) * 1000 or None, mode=source.mode)
+
+    def remembering_reads(self) -> AbstractContextManager[object]:
+        """A block in which `attributes` makes no request for a file that this thread has read."""
+        return nullcontext()
 
     def set_attributes(self, location: Location, attributes: Attributes) -> None:
         """Give them to a file that is written whole, or to a folder."""

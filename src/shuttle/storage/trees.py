@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from shuttle import cancel
 from shuttle.errors import InputError, ShuttleError, StoreError
 from shuttle.storage.errors import NotFoundError, reading
-from shuttle.storage.local import refuse_loop
+from shuttle.storage.local import refuse_loop, version_of
 from shuttle.storage.store import FileInfo, Location, Source, in_parallel, is_scratch
 
 _Steps: TypeAlias = "dict[str, _Steps | None]"  # the names to keep in a folder; None keeps all
@@ -49,6 +49,8 @@ class Tree:
     """Hears of what cannot be listed, which is otherwise an error."""
     asks_for_links: bool = False
     """Whether to ask a server which names are links. If not, all are followed."""
+    sifts: Callable[[str, int], set[str] | None] | None = None
+    """For an open folder on disk, the names to list, or None for all. It overrides `only`."""
 
     def __iter__(self) -> Iterator[Entry]:
         if not self.top.has_folders:
@@ -87,8 +89,7 @@ class Tree:
                     continue
                 mode, size = found.st_mode, found.st_size
                 if stat.S_ISREG(mode):
-                    version = f"{found.st_ino}-{size}-{found.st_mtime_ns}"
-                    facts = size, found.st_mtime, version, mode & 0o777, found.st_ctime_ns
+                    facts = size, found.st_mtime, version_of(found), mode & 0o777, found.st_ctime_ns
                     yield _new(Entry, (prefix + name, "file", *facts))
                 elif name[-1] == "/":
                     yield Entry(prefix + name, "folder", mode=mode & 0o777)
@@ -102,11 +103,14 @@ class Tree:
         self, descriptor: int, prefix: str, steps: "_Steps | None"
     ) -> tuple[list[str], set[str]]:
         """The names in an open folder, in order, and which of them are links not to follow."""
-        names, links = [], set()
+        names, links = list[str](), set[str]()
+        kept = self.sifts(prefix, descriptor) if self.sifts else steps
+        if kept is not None and not kept:
+            return names, links
         with os.scandir(descriptor) as entries:
             for entry in entries:
                 name = entry.name
-                if (steps is not None and name not in steps) or (name[0] == "." and _is_ours(name)):
+                if (kept is not None and name not in kept) or (name[0] == "." and _is_ours(name)):
                     continue
                 try:
                     is_folder = entry.is_dir()
@@ -209,7 +213,7 @@ def side_by_side(
 
 
 def _file(name: str, found: FileInfo) -> Entry:
-    return Entry(name, "file", found.size, found.mtime, found.version, found.mode)
+    return Entry(name, "file", found.size, found.mtime, found.version, found.mode, found.changed)
 
 
 def _is_ours(name: str) -> bool:

@@ -3,9 +3,9 @@
 import os
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-import xxhash
+from xxhash import xxh3_64_intdigest
 
 from shuttle import storage
 from shuttle.errors import InputError, ShuttleError, StoreError, UsageError
@@ -20,6 +20,7 @@ from shuttle.transfer.compare import Comparer, origin_of
 from shuttle.transfer.manifest import Manifest
 from shuttle.transfer.options import CopyOptions
 from shuttle.transfer.outputs import CopyOutput, FileResult, FolderMode, Link
+from shuttle.transfer.unchanged import UnchangedFiles
 
 _COMPARED_AT_ONCE = 1000
 
@@ -89,7 +90,8 @@ class FolderWalk:
         self.files: list[Source] = []
         """Those to copy; and but for a sync, which may have millions, those that are skipped."""
         self.count = self.size = 0
-        self.versions = xxhash.xxh3_64()
+        self.versions = 0
+        """A sum of digests, which changes when any file does."""
         self._changes, self._options = changes, changes.options
         self._folder, self._mode, self._top, self._compares = folder, mode, top, compares
         options = self._options
@@ -101,6 +103,8 @@ class FolderWalk:
         self._uncertain: set[str] = set()  # names at and under which nothing is deleted
         self._private: list[tuple[str, int]] = []  # folders whose copies are open, with masks
         self._linked: set[str] = set()  # paths in the copy that the source's links lead to
+        wants = self._filter.wants if self._filter else None
+        self._unchanged = UnchangedFiles(folder, top, options.keeping.preserve, wants)
 
     def run(self) -> None:
         options, folder, top = self._options, self._folder, self._top
@@ -111,13 +115,16 @@ class FolderWalk:
         # What cannot be listed of the copy is made again, which tells whether that matters.
         unlisted = self._unlisted if options.delete else lambda *_: None
         there = storage.file_info(top) if self._compares else None
-        copies = Tree(top, self._follows, enters, only, unlisted, options.is_sync) if there else ()
+        copies = Tree(top, self._follows, enters, only, unlisted, options.is_sync)
         old_top = Entry("", "folder", mode=there.mode) if there else None
         self._add_folder(Entry("", "folder", mode=self._mode), old_top)
         wants, is_noted = self._filter and self._filter.wants, self._quick_test()
         url, preserve = str(folder).rstrip("/") + "/", options.keeping.preserve
-        keeps_all, add_version = not options.is_sync, self.versions.update
-        for entry, copy in side_by_side(sources, copies):
+        keeps_all, unchanged = not options.is_sync, self._unchanged
+        if is_noted and folder.is_local and only is None and not keeps_all:
+            sources = replace(sources, sifts=unchanged.sift_source)
+            copies = replace(copies, sifts=unchanged.sift_copy)
+        for entry, copy in side_by_side(sources, copies if there else ()):
             if entry is None:
                 assert copy
                 self._add_extra(copy)
@@ -133,13 +140,17 @@ class FolderWalk:
                 self.count += 1
                 self.size += size
                 origin = origin_of(url + name, version, mode, changed, preserve)
-                add_version(origin.encode())
+                self.versions += int(origin, 16)
                 if keeps_all:
                     self.files.append(entry.source(folder))
                 if copy and is_noted and is_noted(entry, copy, origin):
                     self._changes.skipped += 1
                 else:
                     self._add_file(entry, copy)
+        self.count += unchanged.count
+        self.size += unchanged.size
+        self.versions += unchanged.origins
+        self._changes.skipped += unchanged.count
         self._note_seen(None)
         self._compare()
         for name in sorted(self._unseen):
@@ -239,7 +250,7 @@ class FolderWalk:
             self._uncertain.add(entry.name.rstrip("/"))
         elif not self._filter or self._filter.wants(entry.name):
             self.count += 1
-            self.versions.update(repr(entry).encode())
+            self.versions += xxh3_64_intdigest(repr(entry).encode())
             if not (copy and copy.kind == "link" and copy.version == entry.version):
                 changes.links.append(Link(self._target(entry.name), entry.version))
                 return
@@ -250,6 +261,9 @@ class FolderWalk:
     def _add_folder(self, entry: Entry, copy: Entry | None) -> None:
         options, mode = self._options, entry.mode
         if not self._top.has_folders or not self._folder.has_folders:
+            mask = privacy_mask(mode, is_folder=True)
+            if "mode" in options.preserve and mask != ANY_MODE:  # only its files can keep that
+                self._private.append((entry.name, mask))
             return
         is_asked_for = options.only is None or (entry.name and self._is_listed(entry.name[:-1]))
         if is_asked_for and not (copy or options.is_filtered):
@@ -265,6 +279,8 @@ class FolderWalk:
             there = copy if self._compares else _seen(target)
             if there and (there.mode or 0) & ~mask & 0o111:
                 self._private.append((entry.name, mask))
+        if copy and copy.kind == "folder" and not self._private:
+            self._unchanged.paired = entry.name
 
     def _as_private(self, entry: Entry) -> Entry:
         """A file that a folder kept private is so itself, where that folder's copy is open."""

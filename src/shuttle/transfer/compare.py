@@ -16,6 +16,7 @@ from shuttle.sizes import KIB, MIB
 from shuttle.storage import Checksum, Digests, Source
 from shuttle.storage.attributes import ANY_MODE, NO_ATTRIBUTES, Attributes, privacy_mask
 from shuttle.storage.checksum import CRC, crc_text, digest
+from shuttle.storage.store import in_parallel
 from shuttle.transfer.outputs import CopyOutput, SourceRange, cut
 
 _STEP = 4 * MIB
@@ -29,7 +30,7 @@ def origin_of(
 ) -> str:
     """`version` holds the size and the time, or stands for the bytes themselves."""
     facts = f"{url}\0{version}\0{mode}\0{changed}\0{','.join(preserve)}"
-    return xxh3_64_hexdigest(facts.encode(errors="surrogatepass"))
+    return xxh3_64_hexdigest(facts.encode("utf-8", "surrogatepass"))
 
 
 @dataclass(frozen=True)
@@ -56,8 +57,10 @@ class Keeping:
         has_headers = source and not by_server and source.location.scheme == target.scheme == "s3"
         if source and (has_headers or self.preserve):
             own = self.preserved(source)
-        for each in sources:
-            mask &= privacy_mask(each.mode)
+        if own.mode is None and target.store.lists_modes:
+            are_listed = all(each.location.store.lists_modes for each in sources)
+            for mode in in_parallel(_mode_of, sources, 1 if are_listed else 16):
+                mask &= privacy_mask(mode)
         is_free = target.store.notes_are_free and not by_server
         is_known = (self.always_origin or is_free) and all(map(is_settled, sources))
         origin = self.origin(output) if is_known else ""
@@ -118,7 +121,8 @@ class Comparer:
         sealed = store.seal(self.keeping.origin(output), copy.version)
         if note and not self.by_content:
             return note == sealed
-        if source and "mode" not in preserve and (copy.mode or 0) & ~privacy_mask(source.mode):
+        is_masked = "mode" not in preserve
+        if source and is_masked and copy.mode and copy.mode & ~privacy_mask(_mode_of(source)):
             return False  # more can read the copy than the source
         if source and preserve and note != sealed and not self._has_attributes(source, copy):
             return False
@@ -174,6 +178,11 @@ def checksum_of(file: Source) -> str:
         is_crc = kept and not kept.part_size
         return f"{kept.algorithm}:{kept.expected}" if kept and is_crc else f"etag:{file.version}"
     return crc_text(_digests(Checksum(0, "", CRC), file))
+
+
+def _mode_of(source: Source) -> int | None:
+    store = source.location.store
+    return source.mode if store.lists_modes else store.attributes(source).mode
 
 
 def _is_plainly_same(source: Source, copy: Source) -> bool:

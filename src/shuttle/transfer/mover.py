@@ -7,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -190,8 +190,9 @@ class _Batch:
             self._attempt.advance(source.size)
             return checksum_of(source) if mover.checksums else ""
         token, crc = f"{mover.owner}:{self._attempt.id}", self._new_crc()
-        attributes = mover.keeping.attributes(output)
-        with self._bytes(output.spans, target, None, crc) as buffers:
+        remembering = source.location.store.remembering_reads() if source else nullcontext()
+        with remembering, self._bytes(output.spans, target, None, crc) as buffers:
+            attributes = mover.keeping.attributes(output)  # a small file has been read by now
             storage.put_file(
                 target, buffers, block_size=mover.block_size, token=token, attributes=attributes
             )

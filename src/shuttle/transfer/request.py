@@ -154,7 +154,7 @@ def _add_folder(request: CopyRequest, found: FileInfo, top: Location, compares: 
             f"there is no file {which}in {folder}, so --delete would empty {top}; nothing was "
             "deleted. If that is meant, remove it yourself"
         )
-    summary = f"{walk.size} bytes, version {walk.versions.hexdigest()}" * options.is_sync
+    summary = f"{walk.size} bytes, version {walk.versions % 2**64:016x}" * options.is_sync
     request.found.append(NamedSource(folder, walk.files, summary))
 
 

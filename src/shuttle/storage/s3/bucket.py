@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import logging
+import threading
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from shuttle.storage.errors import (
 )
 from shuttle.storage.s3 import metadata, objects, removal
 from shuttle.storage.s3.client import RefusedError, S3Client
-from shuttle.storage.s3.curl import MOST_IN_MEMORY, Body, Cutter
+from shuttle.storage.s3.curl import MOST_IN_MEMORY, Body, Cutter, Reply
 from shuttle.storage.s3.multipart import Upload
 from shuttle.storage.s3.objects import bare
 from shuttle.storage.s3.session import who
@@ -48,11 +49,15 @@ _REQUEST = 32 * MIB
 _READS = 4  # of an object that fails its checksum
 
 
+class _Remembered(threading.local):
+    headers: dict[str, Mapping[str, str]] | None = None  # by path
+
+
 class Bucket(Store):
     limits = Limits(min_part=5 * MIB, max_part=5 * GIB, max_parts=10_000, held=MOST_IN_MEMORY)
     preserves = ("times", "mode")
     notes_are_free = True
-    seals_notes = False
+    lists_modes = seals_notes = False
     endpoint: S3Endpoint
 
     def __init__(self, root: Location) -> None:
@@ -61,6 +66,7 @@ class Bucket(Store):
         self.endpoint = self.client.endpoint
         self._writer = objects.ObjectWriter(self.client)
         self._streamed: dict[str, int] = {}  # the slots that `fill` began, by upload
+        self._remembered = _Remembered()
 
     def info(self, location: Location) -> FileInfo | None:
         file, refusal = None, None
@@ -99,12 +105,12 @@ class Bucket(Store):
                 yield file
 
     def read_into(self, file: Location, offset: int, view: memoryview, version: str | None) -> None:
-        objects.get(self.client, file, offset, view, version)
+        self._get(file, offset, view, version)
 
     def read_whole(self, source: Source, view: memoryview) -> None:
         before = None
         for _ in range(_READS):
-            reply = objects.get(self.client, source.location, None, view, source.version)
+            reply = self._get(source.location, None, view, source.version)
             if not (checksum := objects.find_checksum(self.client, source, reply.headers)):
                 return
             digests = Digests(checksum)
@@ -191,16 +197,33 @@ class Bucket(Store):
 
     def attributes(self, source: Source) -> Attributes:
         try:
-            headers = self._headers_of(source.location)
+            known = (self._remembered.headers or {}).get(source.location.path)
+            headers = known or self._headers_of(source.location)
         except NotFoundError:
             raise changed(source.location) from None
         return metadata.attributes_in(headers, source)
+
+    @contextmanager
+    def remembering_reads(self) -> Iterator[None]:
+        self._remembered.headers = {}
+        try:
+            yield
+        finally:
+            self._remembered.headers = None
 
     def read_note(self, file: Location) -> str:
         return self._headers_of(file).get(metadata.NOTE, "")
 
     def delete(self, files: Sequence[Location]) -> None:
         removal.delete_objects(self.client, files)
+
+    def _get(
+        self, file: Location, offset: int | None, view: memoryview, version: str | None
+    ) -> Reply:
+        reply = objects.get(self.client, file, offset, view, version)
+        if self._remembered.headers is not None:
+            self._remembered.headers[file.path] = reply.headers
+        return reply
 
     def _headers_of(self, file: Location) -> Mapping[str, str]:
         return self.client.send("HeadObject", file, {}, {}).headers
@@ -267,20 +290,17 @@ class Bucket(Store):
                 found = self.client.call("HeadObject", file)
                 if not {"LastModified", "ETag"} <= found.keys():
                     raise StoreError(f"the reply about {file} is not from S3")
-                mtime = found["LastModified"].timestamp()
-                return FileInfo(file, found["ContentLength"], mtime, bare(found["ETag"]))
+                return _describe(file, found["ContentLength"], found)
         return None
 
     def _list(self, folder: Location, start: str = "", **arguments: Any) -> Iterator[FileInfo]:
         """The keys in `folder` whose names begin with `start`, folder markers among them."""
         prefix = f"{folder.path[1:]}/{start}" if folder.path != "/" else start
         for page in removal.listing(self.client, prefix, **arguments):
-            found = []
-            for entry in page.get("Contents", ()):
-                file, mtime = folder.with_path(f"/{entry['Key']}"), entry["LastModified"]
-                found.append(
-                    FileInfo(file, entry["Size"], mtime.timestamp(), bare(entry.get("ETag")))
-                )
+            found = [
+                _describe(folder.with_path(f"/{entry['Key']}"), entry["Size"], entry)
+                for entry in page.get("Contents", ())
+            ]
             for entry in page.get("CommonPrefixes", ()):
                 path = "/" + entry["Prefix"].removesuffix("/")
                 found.append(FileInfo(folder.with_path(path), 0, 0.0, is_folder=True))
@@ -289,6 +309,12 @@ class Bucket(Store):
     def _refuse_bucket(self, file: Location) -> None:
         if file.path == "/":
             raise AccessError(f"cannot write {file}: it is a bucket; name a file in it")
+
+
+def _describe(file: Location, size: int, reply: Mapping[str, Any]) -> FileInfo:
+    """New metadata leaves the ETag as it is, but not the time, which a HEAD tells in seconds."""
+    mtime = reply["LastModified"].timestamp()
+    return FileInfo(file, size, mtime, bare(reply.get("ETag")), changed=int(mtime) * 10**9)
 
 
 def _without_markers(entries: Iterable[FileInfo]) -> Iterator[FileInfo]:
