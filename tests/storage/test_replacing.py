@@ -2,14 +2,17 @@
 
 import itertools
 import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from shuttle import storage
 from shuttle.errors import StoreError
-from shuttle.storage import AccessError, Location
+from shuttle.storage import AccessError, Location, claims
 from shuttle.storage.replacing import old_files
 from shuttle.storage.search import DataFinder, Filter
+from tests.support.clusters import PATIENCE
 
 OLD = {"a=1/part-00000.csv": b"old 1", "a=2/part-00000.csv": b"old 2", "_SUCCESS": b""}
 NEW = {"a=1/part-00000.csv": b"new 1", "a=3/part-00000.csv": b"new 3"}
@@ -21,7 +24,7 @@ def fill(folder, files):
 
 
 def staged(folder, files, token="token"):
-    output = storage.stage_folder(folder, token, list(files), None, old_files(folder))
+    output = storage.stage_folder(folder, token, list(files), None, old_files(folder), True)
     return output, [output.write_part(i, "a", [data]) for i, data in enumerate(files.values())]
 
 
@@ -122,3 +125,55 @@ def test_a_file_that_arrives_meanwhile_is_kept(tmp_path):
     fill(folder, {"a=2/part-00007.csv": b"late"})
     output.publish(receipts)
     assert data(folder) == [b"new 1", b"late", b"new 3"]
+
+
+OTHER = dict(zip(NEW, [b"oth 1", b"oth 3"], strict=True))  # the same names and sizes
+
+
+@pytest.mark.parametrize("old", [OLD, {}], ids=["an output", "nothing"])
+def test_of_two_runs_that_began_together_the_later_changes_nothing(folder, old):
+    storage.make_folder(folder)
+    fill(folder, old)
+    (first, receipts), (second, others) = staged(folder, NEW), staged(folder, OTHER, "other")
+    first.publish(receipts)
+    with pytest.raises(AccessError, match="changed meanwhile, as by another run"):
+        second.publish(others)
+    second.abort()
+    assert data(folder) == list(NEW.values())
+    assert not folder.store.starting_with(folder, ".shuttle-")
+
+
+@pytest.mark.parametrize("store", ["disk", "memory"])
+def test_a_run_that_began_amid_a_swap_waits_for_it(request, monkeypatch, store):
+    fill(folder := Location.parse(request.getfixturevalue(f"{store}_url")) / "out", OLD)
+    first, receipts = staged(folder, NEW)
+    waits, remove, second = threading.Event(), folder.store.remove, []
+    monkeypatch.setattr(claims.cancel, "sleep", lambda _: waits.set())
+
+    def interrupted(file):
+        if file.name == "part-00000.csv" and file.parent.name == "a=2" and not second:
+            output, others = staged(folder, OTHER, "other")
+            second.append(pool.submit(output.publish, others))
+            assert waits.wait(PATIENCE)
+        remove(file)
+
+    with ThreadPoolExecutor(1) as pool:
+        monkeypatch.setattr(folder.store, "remove", interrupted)
+        first.publish(receipts)
+        with pytest.raises(AccessError, match="changed meanwhile"):
+            second[0].result(PATIENCE)
+    assert data(folder) == list(NEW.values())
+
+
+def test_a_run_that_died_amid_its_swap_cannot_undo_a_later_one(tmp_path, monkeypatch):
+    fill(folder := Location.parse(tmp_path), OLD)
+    first, receipts = staged(folder, NEW)
+    with monkeypatch.context() as patch, pytest.raises(StoreError, match="the disk is gone"):
+        patch.setattr(folder.store, "rename", failing(None, itertools.count(), 0))
+        first.publish(receipts)
+    storage.put_file(claims.Claim(folder, "token").place / "wanted", [])  # as a kill leaves it
+    second, others = staged(folder, OTHER, "other")
+    second.publish(others)
+    with pytest.raises(AccessError, match="changed meanwhile"):
+        first.publish(receipts)
+    assert data(folder) == list(OTHER.values())

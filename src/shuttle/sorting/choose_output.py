@@ -45,9 +45,8 @@ def output_at(name: str | None, options: SortOptions) -> Output:
         old = ()
     is_cut = options.partition_columns or (is_folder and options.command == "compact")
     size = options.file_bytes or _USUAL_FILE * bool(is_cut and not options.shards)
-    return Output(
-        location, is_folder=is_folder, shards=options.shards or 0, file_size=size, old=old
-    )
+    output = Output(location, is_folder=is_folder, shards=options.shards or 0, file_size=size)
+    return replace(output, old=old, overwrite=options.overwrite)
 
 
 def wants_table(output: Output, options: SortOptions) -> bool:

@@ -43,6 +43,7 @@ class Output:
     shards: int = 0
     file_size: int = 0
     old: OldFiles = ()
+    overwrite: bool = False
 
     @classmethod
     def stream(cls, location: Location | None) -> "Output":
@@ -107,7 +108,7 @@ class Output:
         if not self.is_folder:
             return storage.stage(self.location, token, count, sizes)
         names = names or self.file_names(count)
-        return storage.stage_folder(self.location, token, names, sizes, self.old)
+        return storage.stage_folder(self.location, token, names, sizes, self.old, self.overwrite)
 
     def write(
         self, parts: Iterable[Iterable[Buffer]], count: int, names: Sequence[str] = ()

@@ -13,6 +13,7 @@ from shuttle import cancel
 from shuttle.errors import ShuttleError, UsageError
 from shuttle.storage import leases
 from shuttle.storage.attributes import NO_ATTRIBUTES, Attributes
+from shuttle.storage.claims import Claim
 from shuttle.storage.errors import AccessError, not_found
 from shuttle.storage.replacing import OldFiles, free_names, replace_files
 from shuttle.storage.search import SUCCESS, natural_key
@@ -203,16 +204,17 @@ def stage_folder(
     names: Sequence[str],
     sizes: Sequence[int] | None,
     old: OldFiles = (),
+    overwrite: bool = False,
 ) -> Staged:
     """Begin a folder in which part i is the file at the path `names[i]`, to replace any `old`.
 
     A new folder on disk or in HDFS appears whole. In any other, files appear one by one as it is
-    published, and `_SUCCESS` last.
+    published, and `_SUCCESS` last. With `old` or `overwrite`, other such runs are locked out then.
     """
     scratch = scratch_beside(folder, token)
     place = folder
     inner = {name.rpartition("/")[0] for name in names} - {""}
-    moves_files = bool(old)
+    moves_files = bool(old) or overwrite
     if folder.store.renames_folders and (not (is_there := file_info(folder)) or old or inner):
         # Inside a folder that is there, as it may be a disk of its own.
         scratch = leases.new_scratch(folder / SUCCESS if is_there else folder, token)
@@ -233,6 +235,8 @@ def stage_folder(
 
     try:
         _make_folders(place, inner)
+        if moves_files:
+            Claim(folder, token).open()
         in_parallel(begin, range(len(names)))
     except BaseException:
         with suppress(ShuttleError), cancel.shielded():
@@ -270,12 +274,14 @@ class StagedFolder(Staged):
             in_parallel(lambda file: file.abort(), self.each)
         else:
             super().abort()
+        if self.names:
+            Claim(self.location, self.token).discard()
 
     def _publish(self, receipts: Sequence[Receipt], durable: bool) -> None:
         moves = self.place != self.location
         if self.names:
             add, sizes = partial(self._add, receipts, durable), [each.size for each in receipts]
-            replace_files(self.location, self.old, self.names, sizes, add, self.token)
+            replace_files(Claim(self.location, self.token), self.old, self.names, sizes, add)
             return
         if moves and file_info(self.place) is None:
             if file_info(self.location / SUCCESS) is None:

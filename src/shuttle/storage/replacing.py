@@ -3,6 +3,8 @@
 The new files go in beside the old, under names that those don't have, and only then are the old
 removed. Meanwhile the file `REPLACING` lists those that are no data: first the new, then the old.
 A run that dies leaves that list, and the next one to read the folder goes by it.
+
+One run at a time does this, and only if the folder is still as that run found it.
 """
 
 import json
@@ -11,6 +13,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 
+from shuttle.storage.claims import Claim
 from shuttle.storage.errors import AccessError, writing
 from shuttle.storage.local import sync
 from shuttle.storage.search import REPLACING, SUCCESS, not_data
@@ -76,6 +79,52 @@ def free_names(names: Sequence[str], old: OldFiles) -> list[str]:
 
 
 def replace_files(
+    claim: Claim,
+    old: OldFiles,
+    names: Sequence[str],
+    sizes: Sequence[int],
+    add: Callable[[Sequence[str]], None],
+) -> None:
+    """Put the files `names` in place of the `old`. Safe to repeat, from wherever it stopped.
+
+    `add` makes each appear whole, under its name among the `free_names` that it is given. Where
+    the store can rename, they then take their own.
+    """
+    folder = claim.folder
+    if claim.is_open:
+        with claim.locked():
+            # In this order, as another attempt of this run may be at work.
+            if _is_as_found(_listed(folder), old) or claim.has_begun:
+                claim.begin()
+                _swap(folder, old, names, sizes, add, claim.token)
+                claim.close()
+                return
+    if claim.is_open or not _holds(_listed(folder), old, names, sizes):
+        raise AccessError(
+            f"cannot overwrite {folder}: its files were changed meanwhile, as by another run, so "
+            "they were left as they are; run this again to replace them"
+        )
+
+
+def _is_as_found(there: dict[str, FileInfo], old: OldFiles) -> bool:
+    """Files may have been added, but not by a run that replaces the folder."""
+    is_kept = all(path in there and there[path].version == version for path, version in old)
+    return is_kept and there.keys() & {SUCCESS, REPLACING} <= dict(old).keys()
+
+
+def _holds(
+    there: dict[str, FileInfo], old: OldFiles, names: Sequence[str], sizes: Sequence[int]
+) -> bool:
+    """Whether the new files are all there, under either of their names."""
+    fresh = {path: file.size for path, file in there.items()}
+    for path, version in old:
+        if path in there and there[path].version == version:
+            del fresh[path]
+    files = zip(free_names(names, old), names, sizes, strict=True)
+    return all(size in map(fresh.get, paths) for *paths, size in files)
+
+
+def _swap(
     folder: Location,
     old: OldFiles,
     names: Sequence[str],
@@ -83,14 +132,8 @@ def replace_files(
     add: Callable[[Sequence[str]], None],
     token: str,
 ) -> None:
-    """Put the files `names` in place of the `old`. Safe to repeat, from wherever it stopped.
-
-    `add` makes each appear whole, under its name among the `free_names` that it is given. Where
-    the store can rename, they then take their own.
-    """
     store, passing, there = folder.store, free_names(names, old), _listed(folder)
     stale = [path for path, version in old if path in there and there[path].version == version]
-    fresh = {path: there[path].size for path in there.keys() - set(stale)}
     stale = [path for path in stale if path not in (SUCCESS, REPLACING)]
 
     def put(name: str, content: bytes) -> None:
@@ -100,8 +143,7 @@ def replace_files(
         put(REPLACING, json.dumps(sorted(paths)).encode())
         _sync(folder, [REPLACING], REPLACING)
 
-    pairs = list(zip(passing, names, strict=True))
-    if not all(size in map(fresh.get, pair) for pair, size in zip(pairs, sizes, strict=True)):
+    if not _holds(there, old, names, sizes):
         hide(_hidden(folder) | set(passing))
         store.remove(folder / SUCCESS)
         add(passing)
@@ -112,7 +154,7 @@ def replace_files(
         _sync(folder, stale)
     store.remove(folder / REPLACING)
     if store.renames_folders:
-        for path, name in pairs:
+        for path, name in zip(passing, names, strict=True):
             if path != name and store.info(folder / path):
                 store.rename(folder / path, folder / name)
         for path in sorted(_folders(stale) - {""}, reverse=True):
