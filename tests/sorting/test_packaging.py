@@ -72,8 +72,22 @@ def test_bgzf_is_read_to_its_end(sort, write):
         head = b"\x1f\x8b\x08\x04\0\0\0\0\0\xff\x06\0BC\x02\0" + struct.pack("<H", len(body) + 25)
         return head + body + struct.pack("<II", zlib.crc32(data), len(data))
 
-    blocks = (block(TEXT[at : at + 5000]) for at in range(0, len(TEXT) + 5000, 5000))
+    blocks = [block(TEXT[at : at + 5000]) for at in range(0, len(TEXT) + 5000, 5000)]
     assert sort(write(b"".join(blocks), "in.bgz")) == in_order(TEXT)
+    for name, cut in ("in.bgz", blocks[:-1]), ("in.gz", blocks + blocks[:2]):
+        with pytest.raises(InputError, match=f"{name} is cut short: it lacks the empty block"):
+            sort(write(b"".join(cut), name))
+
+
+@pytest.mark.parametrize("name", ["out.gz", "out.bgz"])
+def test_gzip_is_about_as_small_as_at_its_usual_level(write, tmp_path, name):
+    log = b"".join(
+        b"GET /items/%d 200 from host-%d\n" % (n * n % 997, n % 89) for n in range(40_000)
+    )
+    for text in (log, random_lines(5000) * (len(log) // len(TEXT) + 1)):
+        shuttle.compact(write(text), out := tmp_path / name, parallel=1, chunk_size="4M")
+        assert gzip.decompress(out.read_bytes()) == text
+        assert name == "out.bgz" or out.stat().st_size < 1.1 * len(gzip.compress(text, 6))
 
 
 def test_more_compressed_files_than_can_be_open_keep_their_order_and_format(write, tmp_path):

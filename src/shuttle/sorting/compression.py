@@ -22,15 +22,20 @@ _MEMBER = 4 * MIB  # large enough to compress as well as one stream would
 _INPUT = 128 * KIB  # for a decompressor at a time: it copies what follows the end of a member
 _SEARCH = 256 * KIB, 8 * MIB
 _LONGEST_MAGIC = 10
+_PROBE = 64 * KIB
+_QUICK_LEVELS, _USUAL_LEVEL = (1, 4, 5), 6  # of libdeflate
+_QUICK_GROWTH = 1.06
 _BGZF_BLOCK = 0xFF00  # so that a member is under 64 KiB even if it does not shrink
 _BGZF_HEADER = bytes.fromhex("1f8b08040000000000ff060042430200")
+_BGZF_START = re.compile(rb"\x1f\x8b\x08\x04.{8}BC\x02\0", re.DOTALL)
 
 
 @dataclass(frozen=True)
 class Codec:
     """A file is members, or frames, end to end. Each starts with the pattern `magic`.
 
-    `compress` and `decompressor` take the library `module`, which is imported when it is needed.
+    `compress` and `decompressor` take the library `module`, which is imported when it is needed,
+    unless another is the `compressing_module`.
     If it is `padded`, zero bytes may follow a member.
     """
 
@@ -41,6 +46,7 @@ class Codec:
     decompressor: Callable[[Any], Any]
     padded: bool = False
     end_mark: bytes = b""
+    compressing_module: str = ""
 
     def read(self, packed: Iterable[Buffer], name: str) -> Iterator[bytes]:
         """The content of all members, in blocks of up to 1 MiB."""
@@ -55,6 +61,7 @@ class Codec:
         views = map(as_bytes, packed)
         steps = (view[at : at + _INPUT] for view in views for at in range(0, len(view), _INPUT))
         member, taken = None, 0
+        header, is_empty = b"", True  # of the last member
         try:
             for step in steps:
                 data: bytes | memoryview = step
@@ -65,14 +72,21 @@ class Codec:
                             data = bytes(data).lstrip(b"\0")
                             continue
                         yield taken - len(data)
-                        member = new()
+                        member, header, is_empty = new(), b"", True
+                    header += data[: len(_BGZF_HEADER) - len(header)]
                     if content := member.decompress(data, MIB):
+                        is_empty = False
                         yield content
                     member, data = (
                         (None, member.unused_data or b"") if member.eof else (member, b"")
                     )
             if member:
                 raise EOFError("it ends in the middle of a stream")
+            if _BGZF_START.match(header) and not is_empty:
+                raise InputError(
+                    f"{name} is cut short: it lacks the empty block that ends BGZF; if its writer "
+                    "leaves that out, pipe it in through: gzip -dc"
+                )
         except ShuttleError:
             raise
         except Exception as error:  # each library has errors of its own
@@ -98,7 +112,7 @@ class Codec:
 
     def write(self, buffers: Iterable[Buffer], threads: int, last: bool) -> Iterator[bytes]:
         """Members that hold `buffers`, compressed by `threads` at once. The `last` end a file."""
-        module = import_module(self.module)
+        module = import_module(self.compressing_module or self.module)
         with ThreadPoolExecutor(threads) as pool:
             calls = (partial(self.compress, module, content) for content in _gathered(buffers))
             yield from ahead(pool, calls, threads)
@@ -113,13 +127,23 @@ class Codec:
         return True
 
 
-def _bgzf_members(zlib: Any, data: bytearray) -> bytes:
+def _level(deflate: Any, data: bytearray) -> int:
+    """The quickest level that packs some of `data` about as small as the usual one does."""
+    probe = memoryview(data)[len(data) // 2 :][:_PROBE]
+    if len(data) < 16 * _PROBE:
+        return _USUAL_LEVEL
+    most = _QUICK_GROWTH * len(deflate.deflate_compress(probe, _USUAL_LEVEL))
+    quick = (each for each in _QUICK_LEVELS if len(deflate.deflate_compress(probe, each)) <= most)
+    return next(quick, _USUAL_LEVEL)
+
+
+def _bgzf_members(deflate: Any, data: bytearray) -> bytes:
     """BGZF is gzip whose members are small and state their size, so that tabix can seek in it."""
-    view, pieces = memoryview(data), []
+    view, pieces, level = memoryview(data), [], _level(deflate, data)
     for start in range(0, len(view), _BGZF_BLOCK):
         block = view[start : start + _BGZF_BLOCK]
-        packed = zlib.compress(block, 6, -zlib.MAX_WBITS)
-        trailer = struct.pack("<II", zlib.crc32(block), len(block))
+        packed = deflate.deflate_compress(block, level)
+        trailer = struct.pack("<II", deflate.crc32(block), len(block))
         size = struct.pack("<H", len(_BGZF_HEADER) + 2 + len(packed) + len(trailer) - 1)
         pieces += [_BGZF_HEADER, size, packed, trailer]
     return b"".join(pieces)
@@ -130,9 +154,10 @@ _GZIP = Codec(
     "gzip",
     "zlib_ng.zlib_ng",
     rb"\x1f\x8b\x08[\x00-\x1f]",
-    lambda zlib, data: zlib.compress(data, 6, _GZIP_BITS),
+    lambda deflate, data: bytes(deflate.gzip_compress(data, _level(deflate, data))),
     lambda zlib: zlib._ZlibDecompressor(_GZIP_BITS),  # as the standard library's gzip does
     padded=True,
+    compressing_module="deflate",  # which is quicker, but cannot read a stream
 )
 _BGZF = replace(
     _GZIP,
