@@ -188,6 +188,12 @@ def test_cells_repeat_by_their_text_unless_a_modifier_reads_them(uniq):
     assert uniq(text, "t.csv", **options) == "id,n\r\n7,a\r\n007,b\r\n,d\r\nNA,e\r\n"
 
 
+@pytest.mark.parametrize("name", ["t.jsonl", "t"])
+def test_json_lines_with_no_other_key_are_sorted_by_that_of_unique_by(uniq, name):
+    rows = ['{"id": 10, "n": 2}\n', '{"id": 9}\n', '{"id": 10, "n": 1}\n']
+    assert uniq("".join(rows), name, call=shuttle.sort, unique_by="id") == rows[1] + rows[0]
+
+
 def test_counts_keep_the_table_s_dialect_and_get_a_name_of_their_own(uniq):
     text = 'count;b\n"x;y";1\n"x;y";2\nz;3\n'
     assert uniq(text, "t.csv", by="count", count=True) == 'count;count_\n"x;y";2\nz;1\n'

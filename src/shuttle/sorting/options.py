@@ -226,6 +226,11 @@ class SortOptions(SortKeywords, UniqKeywords):
         return _listed(self.unique_by)
 
     @property
+    def names_keys(self) -> bool:
+        """Whether some key is a column's name. `--unique-by 2` may be a field of a line."""
+        return bool(self.by_specs) or any(not e[:1].isdigit() for e in self.unique_by_specs)
+
+    @property
     def is_grouped(self) -> bool:
         """Whether repeats are dropped by hashing, before the sort."""
         return self.command == "uniq" or bool(self.unique_by_specs)

@@ -63,7 +63,7 @@ def open_inputs(names: Sequence[str], options: SortOptions, stack: ExitStack) ->
     if any(each.packing and each.read(0, 5) == b"PAR1\x15" for each in inputs):
         files = store([_decompressed(each) for each in files])  # Parquet is read from its end
         inputs = _inputs(files)
-    keyed = bool(options.by_specs) and (options.format or "jsonl").lower() == "jsonl"
+    keyed = options.names_keys and (options.format or "jsonl").lower() == "jsonl"
     encoding = Encoding.to_convert(options.encoding, inputs, keyed)
     if encoding and options.encoding:
         spellings: dict[str, bytes] = {}

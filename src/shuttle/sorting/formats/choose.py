@@ -62,7 +62,7 @@ def format_name(options: SortOptions, inputs: Sequence[Input], is_table: bool = 
     given = options.given().keys()
     named = {by_extension(each.name): each.name for each in inputs if each.size}
     fitting = [name for name in named if name and given <= FORMATS[name].takes]
-    if not (options.by_specs or (is_table and options.is_keyless)) and "jsonl" in fitting:
+    if not (options.names_keys or (is_table and options.is_keyless)) and "jsonl" in fitting:
         fitting.remove("jsonl")  # with no key, its lines are just lines
         for each in inputs:
             if by_extension(each.name) == "jsonl" and _start(each)[:1] == b"[":
@@ -80,6 +80,8 @@ def format_name(options: SortOptions, inputs: Sequence[Input], is_table: bool = 
     if start.startswith(b"PAR1\x15") and options.record_size is None:
         return "parquet"  # Hive and Athena give its files no extension
     name = _by_options(options)
+    if not name and options.names_keys and given <= FORMATS["jsonl"].takes and start[:1] == b"{":
+        return "jsonl"
     if is_table and not name and given <= FORMATS["csv"].takes and not holds_json(inputs):
         name = "csv"
     if name == "csv" and given <= FORMATS["jsonl"].takes:

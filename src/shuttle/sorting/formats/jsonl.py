@@ -257,6 +257,8 @@ def open_json_lines(options: SortOptions, inputs: Sequence[Input]) -> Opened:
         refuse_wide_text(each, start)
         if start.removeprefix(codecs.BOM_UTF8).lstrip()[:1] in b"[":
             refuse_json_array(each)
+    if not options.by_specs:  # a line has no columns to sort by in turn
+        options = dataclasses.replace(options, by=tuple(options.unique_by_specs))
     if not (options.by_specs or options.is_keyless):
         raise UsageError("--format jsonl needs a key, such as --by user.name")
     if len(options.by_specs) + len(options.unique_by_specs) > kernels.MOST_PATHS:
