@@ -1,19 +1,24 @@
-"""The manual's examples, run as written but for the names of servers, buckets and scratch."""
+"""The manual's examples, run as written but for the names of servers, buckets and scratch.
+
+Starting Python costs more than most examples do, so those that need no shell and no Dask client run
+in this process.
+"""
 
 import ast
-import gzip
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
+from functools import cached_property
 from pathlib import Path
 
-import pyarrow as pa
-import pyarrow.parquet as pq
 import pytest
 
+import shuttle
 from shuttle import storage
+from shuttle.cli.main import run
 from shuttle.storage import Location
 from tests.docs.pages import PAGES, ROOT, examples
 from tests.support.clusters import ProcessCluster
@@ -36,17 +41,22 @@ SETUP = re.compile(
     r"|(dask-|\./run-tests|docker |.*\bpytest |python -m (tests|benchmarks)\.).*)",
     re.M,
 )
+SHELL_SYNTAX = re.compile(r"[|&;<>*?~`]")
+SHELL_STATE = re.compile(r"\$|<<|^(export|cd|for|if) ", re.M)
+COMPILING = re.compile(r"^shuttle: compiling kernels.*\n", re.M)
 LINES = "2,b,30\n1,a,4\n3,c,100\n"
-EVENTS = '{"user": {"id": 2}, "time": 1}\n{"user": {"id": 1}, "time": 2}\n'
-FILES = "big input big.txt access.log sales.txt parts/0.txt logs/0.log results/0.txt"
-READER = """
-import dask, dask.dataframe as dd, shuttle
-from distributed import Client
-
-client = Client(address, set_as_default=False)
-orders = customers = dd.from_dict({"customer": [1, 2], "country": ["NZ", "PE"]}, npartitions=2)
-collections = [dask.delayed(abs)(-1)]
-"""
+FILES = "big input big.txt"
+# What examples in Python take for granted, by the names that need it.
+GIVEN = {
+    "": "import asyncio, dask, shuttle",
+    "client|address": "from distributed import Client; address = 'tcp://master:8786'",
+    "client": "client = Client(address)",
+    "orders|customers|dd": (
+        "import dask.dataframe as dd\n"
+        "orders = customers = dd.from_dict({'customer': [1, 2], 'country': ['NZ', 'PE']}, 2)"
+    ),
+    "collections": "collections = [dask.delayed(abs)(-1)]",
+}
 
 
 def name(page):
@@ -54,84 +64,128 @@ def name(page):
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def shared_cluster(tmp_path_factory):
     with ProcessCluster("--store", tmp_path_factory.mktemp("store")) as cluster:
-        yield cluster.address
+        yield cluster
 
 
 @pytest.fixture
-def home(tmp_path):
+def home(tmp_path, monkeypatch):
     """A reader's folder, with every file that the examples name."""
-    for file in FILES.split():
-        (tmp_path / file).parent.mkdir(exist_ok=True)
-        (tmp_path / file).write_text(LINES)
+    shutil.copytree(ROOT / "workflows/data", tmp_path, dirs_exist_ok=True)
     shutil.copytree(ROOT / "workflows/data", tmp_path / "workflows/data")
-    shutil.copy(ROOT / "workflows/data/sales.csv", tmp_path)
-    for file in "events.gz", "events.jsonl.gz":
-        (tmp_path / file).write_bytes(gzip.compress(EVENTS.encode()))
-    for folder in "scratch", "trips":
-        (tmp_path / folder).mkdir()
-    pq.write_table(pa.table({"pickup_time": [2, 1]}), tmp_path / "trips/0.parquet")
+    for file in FILES.split():
+        (tmp_path / file).write_text(LINES)
+    (tmp_path / "scratch").mkdir()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", str(Path(sys.executable).parent), prepend=os.pathsep)
+    monkeypatch.setenv("LC_COLLATE", "C")
     return tmp_path
 
 
-@pytest.fixture
-def stores(request, home, monkeypatch):
-    """Fills real stores, and gives their URLs and a cluster that can reach them."""
+class Servers:
+    """Real servers for the names in one page's examples. Each starts only if it is named."""
 
-    def fill():
-        s3, hdfs = map(request.getfixturevalue, ["s3_url", "hdfs_url"])
-        for folder in f"{s3}/logs/2026", f"{s3}/old/data", f"{hdfs}/logs/2026", f"{hdfs}/out/sales":
-            storage.put_file(Location.parse(f"{folder}/part-0"), [LINES.encode()])
+    def __init__(self, request, home, text):
+        self._request, self._home = request, home
+        self._names = {"/scratch": str(home / "scratch")}
+        if "s3://" in text:
+            self._fill("s3://", request.getfixturevalue("s3_url"))
+            self._add_profile("old")
+        if "hdfs:///" in text:
+            self._fill("hdfs:///", request.getfixturevalue("hdfs_url"))
+        # The shared cluster has no keys to these stores.
+        self._needs_own_cluster = re.search(
+            "(s3|hdfs)://.*(--scheduler|client)|client.*s3://", text
+        )
+
+    def local(self, text):
+        text = re.sub("|".join(self._names), lambda found: self._names[found[0]], text)
+        text = re.sub(r"tcp://[\w.]+:8786", lambda _: self._address, text)
+        assert set(re.findall(r"(?:tcp|tls|hdfs|zk|https?)://([\w.]*)", text)) <= {"127.0.0.1"}
+        return text
+
+    @cached_property
+    def _address(self):
+        if not self._needs_own_cluster:
+            return self._request.getfixturevalue("shared_cluster").address
+        cluster = ProcessCluster("--store", self._home / "scratch", workers=1).__enter__()
+        self._request.addfinalizer(cluster.close)
+        return cluster.address
+
+    def _fill(self, prefix, url):
+        self._names[prefix] = f"{url}/"
+        storage.put_file(Location.parse(f"{url}/logs/2026/part-0"), [LINES.encode()])
+
+    def _add_profile(self, profile):
         key, secret = os.environ["AWS_ACCESS_KEY_ID"], os.environ["AWS_SECRET_ACCESS_KEY"]
-        profile = f"[old]\naws_access_key_id = {key}\naws_secret_access_key = {secret}\n"
-        (home / "credentials").write_text(profile)
-        monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(home / "credentials"))
-        cluster = ProcessCluster("--store", home / "scratch", workers=1).__enter__()
-        request.addfinalizer(cluster.close)
-        return {"s3://": f"{s3}/", "hdfs:///": f"{hdfs}/"}, cluster.address
-
-    return fill
+        file = self._home / "credentials"
+        file.write_text(f"[{profile}]\naws_access_key_id={key}\naws_secret_access_key={secret}\n")
+        self._request.getfixturevalue("monkeypatch").setenv(
+            "AWS_SHARED_CREDENTIALS_FILE", str(file)
+        )
 
 
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if examples(page) and name(page) not in RUN_ELSEWHERE], ids=name
 )
-def test_examples_run(page, home, address, stores):
-    shell, python = (
-        SETUP.sub("", "".join(each.text for each in examples(page) if each.language == language))
-        for language in ("sh", "python")
-    )
-    names = {}
-    if re.search("(s3|hdfs)://", shell + python):
-        names, address = stores()
-    names |= {"/scratch": str(home / "scratch")}
+def test_examples_run(page, home, request, capfd):
+    found = examples(page)
+    servers = Servers(request, home, "".join(each.text for each in found))
+    python = "".join(each.text for each in found if each.language == "python")
+    needs_dask = re.search(r"client|dask|await|dd\.", python, re.IGNORECASE)
+    names = {"shuttle": shuttle}
 
-    def local(text):
-        text = re.sub("|".join(names), lambda found: names[found[0]], text)
-        text = re.sub(r"tcp://[\w.]+:8786", address, text)
-        assert set(re.findall(r"(?:tcp|tls|hdfs|zk|https?)://([\w.]*)", text)) <= {"127.0.0.1"}
-        return text
+    for example in found:
+        if example.language == "sh":
+            status, printed = run_shell(servers.local(SETUP.sub("", example.text)), capfd)
+        elif not needs_dask:
+            exec(servers.local(example.text), names)
+            status, printed = 0, "".join(capfd.readouterr())
+        else:
+            continue
+        assert "Traceback" not in printed, printed
+        # An example may fail only with the message that the page shows.
+        assert status == 0 or "shuttle: " in (example.output or ""), f"{example.text}{printed}"
+        if example.output:
+            assert_shown(example.output, COMPILING.sub("", printed))
 
-    run(["bash", "-euxo", "pipefail", "-c", local(shell)], home)
-    if python:
-        script = f"address = {address!r}\n{READER}{local(python)}"
-        flags = ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
-        code = f"""
-import asyncio
-if waiting := eval(compile({script!r}, {page.name!r}, "exec", {flags})):
-    asyncio.run(waiting)
-"""
-        run([sys.executable, "-c", code], home)
+    if needs_dask:
+        given = [code for used, code in GIVEN.items() if re.search(rf"\b({used})\b", python)]
+        printed = run_python(servers.local("\n".join([*given, python])), page.name)
+        shown = [each.output for each in found if each.language == "python" and each.output]
+        assert_shown("...".join(["", *shown, ""]), printed)
 
 
 def test_the_other_pages_have_their_tests():
     assert all((ROOT / path).exists() for pair in RUN_ELSEWHERE.items() for path in pair)
 
 
-def run(command, home):
-    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
-    env = os.environ | {"PATH": path}
-    done = subprocess.run(command, cwd=home, env=env, capture_output=True, text=True)
-    assert done.returncode == 0, done.stderr
-    assert "Traceback" not in done.stderr
+def run_shell(text, capfd):
+    """The last command's status, and what all printed. Only the last may fail."""
+    text = text.replace("\\\n", "")
+    status, printed = 0, ""
+    capfd.readouterr()
+    for command in [text] if SHELL_STATE.search(text) else filter(None, text.splitlines()):
+        assert status == 0, printed
+        unquoted = re.sub("'[^']*'|#.*", "", command)
+        is_plain = not (SHELL_SYNTAX.search(unquoted) or SHELL_STATE.search(command))
+        if command.startswith("shuttle ") and is_plain:
+            status = run(shlex.split(command, comments=True)[1:])
+        else:
+            status = subprocess.call(["bash", "-euo", "pipefail", "-c", command])
+        printed += "".join(capfd.readouterr())
+    return status, printed
+
+
+def run_python(script, file):
+    code = f"compile({script!r}, {file!r}, 'exec', {ast.PyCF_ALLOW_TOP_LEVEL_AWAIT})"
+    program = f"if waiting := eval({code}): asyncio.run(waiting)"
+    done = subprocess.run([sys.executable, "-c", f"import asyncio\n{program}"], capture_output=True)
+    assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr.decode()
+    return done.stdout.decode()
+
+
+def assert_shown(shown, printed):
+    pattern = ".*".join(map(re.escape, re.split(r"\.\.\.", shown)))
+    assert re.fullmatch(pattern, printed, re.DOTALL), f"shown:\n{shown}\nprinted:\n{printed}"
