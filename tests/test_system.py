@@ -1,7 +1,7 @@
 import pytest
 
 from shuttle.sizes import MIB
-from shuttle.system import available_memory, memory_budget
+from shuttle.system import available_memory, cpu_count, memory_budget
 
 V2 = {
     "proc/self/cgroup": "0::/slice/job\n",
@@ -33,3 +33,24 @@ def test_without_cgroups_the_machines_memory_counts(tmp_path):
 def test_a_given_budget_is_kept_unless_nothing_could_run_in_it():
     assert memory_budget("256M") == 256 * MIB
     assert memory_budget(1) == 4 * MIB
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "quota"),
+    [
+        ("0::/pod/job", {"pod/cpu.max": "50000 100000\n", "pod/job/cpu.max": "max 100000\n"}, 1),
+        ("0::/", {"cpu.max": "150000 100000\n"}, 2),
+        ("0::/", {"cpu.max": "max 100000\n"}, 64),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "300000\n"}, 3),
+        ("3:cpu,cpuacct:/a", {"cpu,cpuacct/cpu.cfs_quota_us": "-1\n"}, 64),
+    ],
+)
+def test_a_containers_quota_limits_the_cores(tmp_path, monkeypatch, membership, files, quota):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(64), raising=False)
+    files = {"cpu,cpuacct/cpu.cfs_period_us": "100000\n", **files}
+    for name, text in {"../../../proc/self/cgroup": membership, **files}.items():
+        (file := (tmp_path / "sys/fs/cgroup" / name).resolve()).parent.mkdir(
+            parents=True, exist_ok=True
+        )
+        file.write_text(text)
+    assert cpu_count(tmp_path) == quota

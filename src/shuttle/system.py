@@ -33,11 +33,10 @@ _LEAST_BUDGET = 4 * MIB
 is_command: ContextVar[bool] = ContextVar("shuttle-command", default=False)
 """Whether this process is the `shuttle` command, and so holds nothing of a user's program."""
 
-# Controller: its folder, its limits, its usage, and the statistics of cache that it can drop.
+# Controller: its limits, its usage, and the statistics of cache that it can drop.
 _CGROUP_FILES = {
-    "": ("", ("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
+    "": (("memory.max", "memory.high"), "memory.current", ("active_file", "inactive_file")),
     "memory": (
-        "memory",
         ("memory.limit_in_bytes",),
         "memory.usage_in_bytes",
         ("total_active_file", "total_inactive_file"),
@@ -45,11 +44,13 @@ _CGROUP_FILES = {
 }
 
 
-def cpu_count() -> int:
-    """The cores that this process may use, given its affinity and its container's quota."""
-    from dask.system import cpu_count
+def cpu_count(root: Path = Path("/")) -> int:
+    """The cores that this process may use, given its affinity and its container's quota.
 
-    return cpu_count()
+    Dask has such a function, but importing it would be a quarter of a small job's time.
+    """
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_cgroup_cores(root)])
 
 
 def memory_budget(given: int | str | None = None) -> int:
@@ -64,19 +65,34 @@ def available_memory(root: Path = Path("/")) -> int:
     return min([int(psutil.virtual_memory().available), *_cgroup_room(root)])
 
 
-def _cgroup_room(root: Path) -> Iterator[int]:
+def _cgroups(root: Path) -> Iterator[tuple[Path, str]]:
+    """The folders of the groups that may limit this process, each with its controllers."""
     try:
         memberships = (root / "proc/self/cgroup").read_text().splitlines()
     except OSError:
         return
     for membership in memberships:
-        _, controller, group = membership.split(":", 2)
-        if controller not in _CGROUP_FILES:
-            continue
-        mount, limits, usage, caches = _CGROUP_FILES[controller]
+        _, controllers, group = membership.split(":", 2)
         # Any ancestor may set the limit, and a container sees only its own, at the top.
         for ancestor in (Path(group), *Path(group).parents):
-            folder = root / "sys/fs/cgroup" / mount / ancestor.relative_to("/")
+            yield root / "sys/fs/cgroup" / controllers / ancestor.relative_to("/"), controllers
+
+
+def _cgroup_cores(root: Path) -> Iterator[int]:
+    for folder, controllers in _cgroups(root):
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+        with suppress(OSError, ValueError):  # no such group here, or "max"
+            quota, period = map(int, " ".join((folder / n).read_text() for n in names).split())
+            if quota > 0:
+                yield -(-quota // period)
+
+
+def _cgroup_room(root: Path) -> Iterator[int]:
+    for folder, controllers in _cgroups(root):
+        if controllers in _CGROUP_FILES:
+            limits, usage, caches = _CGROUP_FILES[controllers]
             for name in limits:
                 with suppress(OSError, ValueError):  # no such group here, or "max"
                     limit = int((folder / name).read_text())

@@ -91,7 +91,7 @@ def test_a_small_sort_loads_no_cluster_or_store_library(tmp_path):
     command = [sys.executable, "-X", "importtime", "-m", "shuttle", "sort", tmp_path / "in"]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
     loaded = {line.rpartition("|")[2].strip() for line in lines}
-    assert "numba" in loaded
+    assert "numpy" in loaded
     assert not loaded & {"distributed", "fsspec", "s3fs", "pandas", "rich", "cryptography"}
 
 

@@ -9,18 +9,17 @@ from tests.deploy.compose import ROOT
 DOCKERFILE = (ROOT / "Dockerfile").read_text()
 
 UNCOMPILED = """
-import gc, importlib, pkgutil, numba, shuttle
+import gc, importlib, pkgutil, shuttle
 from shuttle.cli.main import run
-from shuttle.kernels.jit import _Cache
+from shuttle.kernels.jit import Kernel
 
 assert run(["compile"]) == 0
 for module in pkgutil.walk_packages(shuttle.__path__, "shuttle."):
     if not module.name.endswith("__main__"):
         importlib.import_module(module.name)
-dispatchers = [each for each in gc.get_objects() if type(each) is numba.core.registry.CPUDispatcher]
-kernels = [each for each in dispatchers if isinstance(each._cache, _Cache)]
+kernels = [each for each in gc.get_objects() if type(each) is Kernel]
 assert kernels
-print([each.py_func.__qualname__ for each in kernels if not each.signatures])
+print([each.function.__qualname__ for each in kernels if not each.loaded])
 """
 
 

@@ -11,13 +11,10 @@ from collections.abc import Callable
 from typing import Any
 
 from llvmlite import ir
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
 
 _I8, _I32, _I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 _POINTER = _I8.as_pointer()
-_BYTES = types.Array(types.uint8, 1, "C")
+_FALSE = ir.IntType(1)(0)
 
 
 class _Call:
@@ -25,7 +22,7 @@ class _Call:
 
     def __init__(self, context: Any, builder: Any, signature: Any, values: Any) -> None:
         self.context, self.builder = context, builder
-        self.kinds, self.values = signature.args, values
+        self.kinds, self.result, self.values = signature.args, signature.return_type, values
 
     def array(self, argument: int) -> Any:
         make = self.context.make_array(self.kinds[argument])
@@ -37,7 +34,7 @@ class _Call:
         if count is not None and self.context.enable_boundscheck:
             past = self.builder.icmp_signed(">", self.builder.add(position, count), array.nitems)
             before = self.builder.icmp_signed("<", self.builder.or_(position, count), _I64(0))
-            with cgutils.if_unlikely(self.builder, self.builder.or_(past, before)):
+            with self.builder.if_then(self.builder.or_(past, before), likely=False):
                 self.context.call_conv.return_user_exc(self.builder, IndexError, ("out of bounds",))
         return self.builder.gep(array.data, [position])
 
@@ -48,75 +45,78 @@ class _Call:
 
     def function(self, name: str, result: Any, *arguments: Any) -> Any:
         kind = ir.FunctionType(result, [argument.type for argument in arguments])
-        declared = cgutils.get_or_insert_function(self.builder.module, kind, name)
+        module = self.builder.module
+        declared = module.globals.get(name) or ir.Function(module, kind, name)
         return self.builder.call(declared, arguments)
 
 
-def _lowered(result: Any) -> Callable[[Callable[[_Call], Any]], Any]:
-    def declare(emit: Callable[[_Call], Any]) -> Any:
-        def typer(_: Any, *kinds: Any) -> Any:
-            def generate(context: Any, builder: Any, signature: Any, packed: Any) -> Any:
-                given = zip(cgutils.unpack_tuple(builder, packed[0]), kinds, widened, strict=True)
-                values = [context.cast(builder, value, kind, wide) for value, kind, wide in given]
-                value = emit(_Call(context, builder, result(*widened), values))
-                return context.get_dummy_value() if result is types.void else value
+class _Intrinsic:
+    """A function that compiled code can call, which `emit` writes in LLVM's own terms."""
 
-            widened = [kind if isinstance(kind, types.Array) else types.int64 for kind in kinds]
-            return result(types.StarArgTuple.from_types(kinds)), generate
+    def __init__(self, result: str, emit: Callable[[_Call], Any]) -> None:
+        self._result, self._emit = result, emit
 
-        typer.__name__, typer.__doc__ = emit.__name__, emit.__doc__
-        return intrinsic(typer)
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        from shuttle.kernels.compiler import intrinsic_type
 
-    return declare
+        emit = self._emit
+        return intrinsic_type(emit.__name__, self._result, lambda *use: emit(_Call(*use)))
 
 
-@_lowered(types.int64)
+def _lowered(result: str = "") -> Callable[[Callable[[_Call], Any]], Any]:
+    return functools.partial(_Intrinsic, result)
+
+
+@_lowered("word")
 def get(call: _Call) -> Any:
     """get(array, position): the item, as an int64."""
     item = call.builder.load(call.pointer(0, _I64(1)))
-    return call.context.cast(call.builder, item, call.kinds[0].dtype, types.int64)
+    return call.context.cast(call.builder, item, call.kinds[0].dtype, call.result)
 
 
-@_lowered(types.void)
+@_lowered()
 def put(call: _Call) -> None:
     """put(array, position, value): store the value, cut to the item's width."""
-    item = call.context.cast(call.builder, call.values[2], types.int64, call.kinds[0].dtype)
+    item = call.context.cast(call.builder, call.values[2], call.kinds[2], call.kinds[0].dtype)
     call.builder.store(item, call.pointer(0, _I64(1)))
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def load8(call: _Call) -> Any:
     """load8(bytes, position): eight bytes, the first in the lowest bits."""
     return call.builder.load(call.span(0, 8), align=1)
 
 
-@_lowered(types.void)
+@_lowered()
 def store8(call: _Call) -> None:
     """store8(bytes, position, word): the reverse of `load8`."""
     call.builder.store(call.values[2], call.span(0, 8), align=1)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def load4(call: _Call) -> Any:
     """load4(bytes, position): four bytes, unsigned."""
     return call.builder.zext(call.builder.load(call.span(0, 4), align=1), _I64)
 
 
-@_lowered(types.void)
+@_lowered()
 def store4(call: _Call) -> None:
     """store4(bytes, position, word): the reverse of `load4`."""
     call.builder.store(call.builder.trunc(call.values[2], _I32), call.span(0, 4), align=1)
 
 
-@_lowered(types.void)
+@_lowered()
 def copy(call: _Call) -> None:
     """copy(target, position, source, position, count): `memcpy` between arrays of one type."""
     count = call.values[4]
-    width = call.kinds[0].dtype.bitwidth // 8
-    cgutils.raw_memcpy(call.builder, call.pointer(0, count), call.pointer(2, count), count, width)
+    size = call.builder.mul(count, _I64(call.kinds[0].dtype.bitwidth // 8))
+    places = (call.builder.bitcast(call.pointer(array, count), _POINTER) for array in (0, 2))
+    memcpy = call.builder.module.declare_intrinsic("llvm.memcpy", [_POINTER, _POINTER, _I64])
+    call.builder.call(memcpy, [*places, size, _FALSE])
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def find(call: _Call) -> Any:
     """find(bytes, start, end, byte): where `byte` first is in `[start, end)`, or `end`."""
     builder, (_, start, end, byte) = call.builder, call.values
@@ -124,10 +124,11 @@ def find(call: _Call) -> Any:
     first = call.pointer(0, count)
     found = call.function("memchr", _POINTER, first, builder.trunc(byte, _I32), count)
     distance = builder.sub(builder.ptrtoint(found, _I64), builder.ptrtoint(first, _I64))
-    return builder.select(cgutils.is_null(builder, found), end, builder.add(start, distance))
+    is_absent = builder.icmp_unsigned("==", found, _POINTER(None))
+    return builder.select(is_absent, end, builder.add(start, distance))
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def matches64(call: _Call) -> Any:
     """matches64(bytes, position, byte): bit i tells whether `bytes[position + i]` is `byte`."""
     builder, vector = call.builder, ir.VectorType(_I8, 64)
@@ -148,7 +149,7 @@ def matches64(call: _Call) -> Any:
     return builder.extract_element(halves, _I32(0))
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def digits16(call: _Call) -> Any:
     """digits16(bytes, position): the value of 16 decimal digits; negative if any is no digit."""
     builder, vector = call.builder, ir.VectorType(_I8, 16)
@@ -168,17 +169,17 @@ def digits16(call: _Call) -> Any:
     return builder.select(builder.icmp_unsigned(">", greatest, _I8(9)), _I64(-1), whole)
 
 
-@_lowered(types.void)
+@_lowered()
 def prefetch(call: _Call) -> None:
     """prefetch(array, position): start loading this cache line. Any position is safe."""
     pointer = call.builder.bitcast(call.pointer(0), _POINTER)
     call.function("llvm.prefetch.p0", ir.VoidType(), pointer, _I32(0), _I32(3), _I32(1))
 
 
-@_lowered(_BYTES)
+@_lowered("bytes")
 def bytes_at(call: _Call) -> Any:
     """bytes_at(address, count): an array over memory that the caller keeps alive."""
-    array = call.context.make_array(_BYTES)(call.context, call.builder)
+    array = call.context.make_array(call.result)(call.context, call.builder)
     data = call.builder.inttoptr(call.values[0], _POINTER)
     call.context.populate_array(
         array, data=data, shape=[call.values[1]], strides=[_I64(1)], itemsize=_I64(1), meminfo=None
@@ -186,70 +187,70 @@ def bytes_at(call: _Call) -> Any:
     return array._getvalue()
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def swap_bytes(call: _Call) -> Any:
     """swap_bytes(word): turns a `load8` into a word that compares as its bytes do."""
     return call.builder.bswap(call.values[0])
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def leading_zeros(call: _Call) -> Any:
     """leading_zeros(word): 64 for zero."""
-    return call.builder.ctlz(call.values[0], cgutils.false_bit)
+    return call.builder.ctlz(call.values[0], _FALSE)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def trailing_zeros(call: _Call) -> Any:
     """trailing_zeros(word): 64 for zero."""
-    return call.builder.cttz(call.values[0], cgutils.false_bit)
+    return call.builder.cttz(call.values[0], _FALSE)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def shift_right(call: _Call) -> Any:
     """shift_right(word, bits): shifts zeros in. `bits` is below 64."""
     return call.builder.lshr(*call.values)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def divide(call: _Call) -> Any:
     """divide(word, divisor): unsigned, so a constant divisor becomes one multiplication."""
     return call.builder.udiv(*call.values)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def choose(call: _Call) -> Any:
     """choose(condition, word, other): a conditional move, for tests that cannot be predicted."""
     condition, word, other = call.values
-    chosen = call.builder.select(cgutils.is_not_null(call.builder, condition), word, other)
+    chosen = call.builder.select(call.builder.icmp_signed("!=", condition, _I64(0)), word, other)
     chosen.set_metadata("unpredictable", call.builder.module.add_metadata([]))
     return chosen
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def count_ones(call: _Call) -> Any:
     """count_ones(word): how many bits are set."""
     return call.builder.ctpop(call.values[0])
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def plus(call: _Call) -> Any:
     """plus(word, other): wraps around. Numba's `+` lets the compiler assume that it never does."""
     return call.builder.add(*call.values)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def minus(call: _Call) -> Any:
     """minus(word, other): wraps around, like `plus`."""
     return call.builder.sub(*call.values)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def times(call: _Call) -> Any:
     """times(word, other): wraps around, like `plus`."""
     return call.builder.mul(*call.values)
 
 
-@_lowered(types.int64)
+@_lowered("word")
 def folded_product(call: _Call) -> Any:
     """folded_product(word, other): the xor of the two halves of their unsigned 128-bit product."""
     builder, wide = call.builder, ir.IntType(128)

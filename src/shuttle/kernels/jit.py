@@ -1,18 +1,21 @@
-"""How kernels are compiled, and the array types that they take."""
+"""How kernels are declared and called, and the array types that they take.
 
-import contextlib
+Numba takes longer to import than a small sort takes to run. So only `compiler` imports it, and
+only for a kernel that is not in the cache.
+"""
+
+import ctypes
 import functools
 import logging
+import struct
+import threading
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
-import llvmlite.binding
-import numba
 import numpy as np
-import xxhash
-from numba.core import caching, event
 from numpy.typing import NDArray
+
+from shuttle.kernels import machine_code
 
 Bytes = NDArray[np.uint8]
 Offsets = NDArray[np.int64]
@@ -20,97 +23,113 @@ Words = NDArray[np.int64]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-# All that goes into kernels, in this package: an edit to any of it compiles them again.
-SOURCES = (
-    "kernels/*.py",
-    "sorting/kernels/*.py",
-    "sorting/keys/*.py",
-    "sorting/cells/*.py",
-    "sorting/convert/kernels.py",
-    "sorting/conversion.py",
-    "dataframe/kernels.py",
-)
-
-# Without the runtime a kernel cannot allocate, and passing an array costs no atomic count.
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cfunc_wrapper": True}
-
-# LLVM may count a loop's turns by a 128-bit division, and a kernel that cannot find it crashes.
-with contextlib.suppress(RuntimeError):
-    llvmlite.binding.load_library_permanently("libgcc_s.so.1")
-
-
-class _Cache(caching.NullCache):  # type: ignore[misc]
-    """Numba's cache, opened at a kernel's first call and read without waking the compiler.
-
-    `cache=True` would register all of Numba's implementations first, which takes 0.2 s.
-    """
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-
-    @functools.cached_property
-    def files(self) -> Any:
-        try:
-            cache = caching.FunctionCache(self._function)
-        except RuntimeError:  # neither the package nor the user's cache folder can be written
-            return None
-        # Numba looks only at the kernel's own file, and would miss a change to a helper.
-        # Two versions of it that share a folder would overwrite each other's code.
-        name = f"{cache._impl.filename_base}.{numba.__version__}.{_sources_digest()}"
-        cache._cache_file = caching.IndexDataCacheFile(cache._cache_path, name, None)
-        return cache
-
-    def load_overload(self, signature: Any, context: Any) -> Any:
-        return self.files and self.files._load_overload(signature, context)
-
-    def save_overload(self, signature: Any, compiled: Any) -> None:
-        if self.files:
-            with contextlib.suppress(OSError):  # a full disk must not stop the sort itself
-                self.files.save_overload(signature, compiled)
-
-
-@functools.cache
-def _sources_digest() -> str:
-    package = Path(__file__).parents[1]
-    files = (file for pattern in SOURCES for file in sorted(package.glob(pattern)))
-    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
+_loading = threading.Lock()
 
 
 def kernel(function: F) -> F:
-    """Compile on first use, for calls from Python: cached on disk, with the GIL released."""
-    dispatcher = numba.njit(function, nogil=True, **_OPTIONS)
-    dispatcher._cache = _Cache(function)
-    return cast(F, dispatcher)
+    """Compile on first use, for calls from Python: cached on disk, with the GIL released.
+
+    It takes arrays, numbers and tuples of them, by position. It returns None, a number or a
+    tuple of numbers, and cannot allocate.
+    """
+    return cast(F, Kernel(function))
 
 
 def inline(function: F) -> F:
     """Compile a small helper into each kernel that calls it."""
-    return cast(F, numba.njit(function, forceinline=True, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(F, Helper(function, inlined=True))
 
 
 def routine(function: F) -> F:
     """Compile a helper that is too large to repeat at each of its calls."""
-    return cast(F, numba.njit(function, no_cpython_wrapper=True, **_OPTIONS))
+    return cast(F, Helper(function, inlined=False))
 
 
-class _FirstRunNotice(event.Listener):  # type: ignore[misc]
-    """Explains, once, why a run that has no cached kernels is slow to start."""
+class Helper:
+    """A function that compiled code can call."""
 
-    given = False
+    def __init__(self, function: Callable[..., Any], inlined: bool) -> None:
+        self.function, self.inlined = function, inlined
 
-    def on_start(self, compiling: Any) -> None:
-        dispatcher = compiling.data["dispatcher"]
-        if not self.given and isinstance(cache := getattr(dispatcher, "_cache", None), _Cache):
-            self.given = True
-            later = "later runs skip this step"
-            if not cache.files:
-                later = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder you can write"
-            logging.getLogger(__name__).warning(
-                "shuttle: compiling kernels for this job; %s", later
-            )
+    @functools.cached_property
+    def _numba_type_(self) -> Any:
+        """What Numba asks of an object that it does not know."""
+        from shuttle.kernels.compiler import helper_type
 
-    def on_end(self, compiled: Any) -> None:
-        pass
+        return helper_type(self.function, self.inlined)
 
 
-event.register("numba:compile", _FirstRunNotice())
+class Kernel(Helper):
+    """A function that Python can call too."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function, inlined=False)
+        self.__module__ = function.__module__  # so that it is pickled by name
+        self.loaded: dict[tuple[Any, ...], Callable[[list[Any]], Any]] = {}  # by arguments' kinds
+
+    def __call__(self, *arguments: Any) -> Any:
+        kinds: list[Any] = []
+        words: list[Any] = []
+        _flatten(arguments, kinds, words)
+        return (self.loaded.get(key := tuple(kinds)) or self._load(key))(words)
+
+    def __reduce__(self) -> str:
+        return self.function.__qualname__
+
+    def _load(self, kinds: tuple[Any, ...]) -> Callable[[list[Any]], Any]:
+        with _loading:
+            if kinds not in self.loaded:
+                name = machine_code.name(self.function, kinds)
+                if (code := machine_code.read(name)) is None:
+                    from shuttle.kernels.compiler import compile_kernel
+
+                    _explain_first_run()
+                    machine_code.write(name, code := compile_kernel(self.function, kinds, name))
+                self.loaded[kinds] = self._caller(machine_code.load(name, code), code)
+            return self.loaded[kinds]
+
+    def _caller(self, entry: Any, code: machine_code.Code) -> Callable[[list[Any]], Any]:
+        pack, layout = struct.Struct(code.takes).pack, struct.Struct(code.gives)
+        room, is_tuple = ctypes.c_char * layout.size, code.gives_tuple
+
+        def call(words: list[Any]) -> Any:
+            if entry(pack(*words), out := room()):  # which only a bounds check can cause
+                raise IndexError(f"{self.function.__qualname__} went outside an array")
+            values = layout.unpack(out)
+            return values if is_tuple else values[0] if values else None
+
+        return call
+
+
+def _flatten(values: tuple[Any, ...], kinds: list[Any], words: list[Any]) -> None:
+    """Add the kind of each value, and the words that stand for it in the compiled code's input.
+
+    A tuple's kind is its class and length, and comes before those of its items.
+    """
+    for value in values:
+        if isinstance(value, np.ndarray):
+            kinds.append((value.dtype, value.ndim, value.flags.c_contiguous))
+            words.append(id(value))
+        elif isinstance(value, tuple):
+            kinds.append((type(value), len(value)))
+            _flatten(value, kinds, words)
+        else:
+            kind = _number_kind(type(value))
+            kinds.append(kind)
+            words.append(kind(value))
+
+
+@functools.cache
+def _number_kind(given: type) -> type:
+    for kind, numpy_kind in ((bool, np.bool_), (int, np.integer), (float, np.floating)):
+        if issubclass(given, kind | numpy_kind):
+            return kind
+    raise TypeError(f"a kernel cannot take a {given.__name__}")
+
+
+@functools.cache
+def _explain_first_run() -> None:
+    later = "later runs skip this step"
+    if machine_code.writable_folder() is None:
+        later = "to keep them for later runs, set NUMBA_CACHE_DIR to a folder you can write"
+    logging.getLogger(__name__).warning("shuttle: compiling kernels for this job; %s", later)
