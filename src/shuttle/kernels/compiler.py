@@ -131,7 +131,7 @@ def compile_kernel(function: Callable[..., Any], kinds: tuple[Any, ...], name: s
         lowered = _lower(function, arguments, False)
         whole = _Whole(cpu_target.target_context.codegen(), name)
         with lowered.target_context.push_code_library(whole):
-            entry = _Entry(lowered, whole.create_ir_module(name), name)
+            entry = _EntryPoint(lowered, whole.create_ir_module(name), name)
         whole.enable_object_caching()
         whole.add_ir_module(entry.builder.module)
         whole.add_linking_library(lowered.library)
@@ -150,7 +150,7 @@ def _type(kind: Any, rest: Iterator[Any]) -> Any:
     return _NUMBERS[kind]
 
 
-class _Entry:
+class _EntryPoint:
     """Builds the function that reads a kernel's arguments from words, and writes its result."""
 
     def __init__(self, lowered: Any, module: Any, name: str) -> None:
