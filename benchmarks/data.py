@@ -6,6 +6,7 @@ unstable sorts agree.
 
 import functools
 import io
+import subprocess
 import sys
 import sysconfig
 from pathlib import Path
@@ -61,6 +62,13 @@ def log_lines(rng, first, count):
         time.dt.to_string("%Y-%m-%dT%H:%M:%S%.3fZ"),
         rng.choice([200, 200, 200, 304, 404], count),
     )
+
+
+def late_lines(rng, first, count):
+    """A log in the order of its times, but for lines that came up to a second late."""
+    ticks = np.arange(first, first + count) * 3 - rng.integers(0, 1000, count) + _NEW_YEAR
+    time = pl.Series(ticks).cast(pl.Datetime("ms")).dt.to_string("%Y-%m-%dT%H:%M:%S%.3fZ")
+    return _lines("{} GET /{}/{}", time, _pick(rng, _SECTIONS, count), _words(rng, count, 40))
 
 
 def int64_lines(rng, first, count):
@@ -137,6 +145,19 @@ def wide(rng, first, count):
     numbers = {f"n{i}": rng.integers(0, 10**6, count) for i in range(79)}
     texts = {f"t{i}": _vocabulary().gather(rng.integers(0, 999, count)) for i in range(20)}
     return pl.DataFrame(numbers | {"id": _ids(first, count)} | texts)
+
+
+def lineitem(rng, first, count):
+    """TPC-H's rows at scale 1, and after them the same with later orders."""
+    laps, rows = np.divmod(np.arange(first, first + count), len(_lineitem()))
+    return _lineitem()[rows].with_columns(pl.col("l_orderkey") + pl.Series(laps * 10**7))
+
+
+@functools.cache
+def _lineitem():
+    command = [Path(sys.executable).with_name("tpchgen-cli"), "parquet", "--tables", "lineitem"]
+    rows = pl.read_parquet(subprocess.check_output([*command, "--stdout", "--quiet"]))
+    return rows.cast({pl.Int32: pl.Int64}).with_columns(pl.exclude(pl.Int64).cast(pl.String))
 
 
 def real_text():

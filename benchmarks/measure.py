@@ -2,9 +2,10 @@
 
 import os
 import re
+import statistics
 import subprocess
 import sys
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
 import xxhash
@@ -24,8 +25,9 @@ os.write(int(sys.argv[1]), " ".join(map(str, figures)).encode())
 sys.exit(status != 0)
 """
 RATIO = "fastest peer ÷ shuttle"
+FIGURES = "case: time, CPU time, memory"
 SLOWER = "slower"
-_ENOUGH = 10  # seconds; a tool that has run this long in all is not run again
+_CLEARLY = 1.2  # one slow run should not rule out the fastest peer
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Timing:
     memory: float
 
     def __str__(self):
-        return f"{self.seconds:.2f} s, {self.memory / 1e6:,.0f} MB"
+        return f"{self.seconds:.2f} s, {self.cpu:.2f} s, {self.memory / 1e6:,.0f} MB"
 
 
 @dataclass(frozen=True)
@@ -50,25 +52,68 @@ class Bench:
     keeps_inputs: bool
 
     def time(self, command, before=lambda: None, env=None, limit=None, warm=False):
-        """The quickest run of `command`, as `time_process` gives it. `before` is not timed."""
-        timings, spent = [], 0
-        while len(timings) < self.repeat and spent < _ENOUGH:
-            before()
+        """The median run of one command."""
+        found = self.alternate({"": command}, lambda _: before(), env=env, warm=[""] * warm)
+        return found[""]
+
+    def alternate(self, commands, before, after=lambda _: None, peers=(), env=None, warm=()):
+        """Run each tool's command in turn, `repeat` times over, and give their medians.
+
+        `before(tool)` precedes each run, and `after(tool)` follows the first; neither is timed.
+        Of the `peers`, one that is clearly behind another in the first turn is `SLOWER`, unless it
+        is `warm`. A tool that fails has None.
+        """
+        runs, rivals = {}, [tool for tool in peers if tool not in warm]
+
+        def run(tool, limit=None):
+            before(tool)
             os.sync()
-            timing = time_process(command, env, None if timings else limit, warm)
-            if not isinstance(timing, Timing):
-                return timing
-            timings.append(timing)
-            spent += _ENOUGH if warm else timing.seconds
-        return min(timings, key=lambda timing: timing.seconds)
+            return time_process(commands[tool], env, limit, tool in warm)
+
+        def limit_of(tool):
+            best = fastest({tool: each[0] for tool, each in runs.items()}, rivals)
+            return best * _CLEARLY + 0.05 if best and tool in rivals else None
+
+        for tool in commands:
+            runs[tool] = [run(tool, limit_of(tool))]
+            if isinstance(runs[tool][0], Timing):
+                after(tool)
+        for tool, (first,) in runs.items():
+            if isinstance(first, Timing) and first.seconds > (limit_of(tool) or first.seconds):
+                runs[tool] = [SLOWER]
+        for tool in list(commands) * (self.repeat - 1):
+            if isinstance(runs[tool][-1], Timing):
+                runs[tool].append(run(tool))
+        return {tool: _median(each) for tool, each in runs.items()}
+
+
+def _median(runs):
+    if not isinstance(runs[-1], Timing):
+        return runs[-1]
+    return Timing(*map(statistics.median, zip(*map(astuple, runs), strict=True)))
+
+
+def fastest(timings, tools):
+    """The least seconds of those `tools` that finished, or None."""
+    done = (timings.get(tool) for tool in tools)
+    return min((each.seconds for each in done if isinstance(each, Timing)), default=None)
+
+
+def peer_ratio(timings, peers):
+    """The cell under `RATIO`."""
+    ours, peer = fastest(timings, ["shuttle"]), fastest(timings, peers)
+    return f"{peer / ours:.2f}" if ours and peer else ""
+
+
+def cells(timings, tools):
+    return [timings.get(tool, "") or ("failed" if tool in timings else "") for tool in tools]
 
 
 def time_process(command, env=None, limit=None, warm=False):
-    """A `Timing`; None if it fails; or `SLOWER` if it was stopped, well past `limit` seconds.
+    """A `Timing`; None if it fails; or `SLOWER` if it was stopped, at `limit` seconds.
 
     A `warm` command prints the seconds of the part of it that counts.
     """
-    limit = limit and limit * 1.2 + 0.1  # one slow run should not rule out the fastest peer
     reading, writing = os.pipe()
     done = subprocess.run(
         [sys.executable, "-S", "-c", _LAUNCHER, *map(str, [writing, limit or 0, *command])],

@@ -1,13 +1,16 @@
-"""Sorts with Polars, DuckDB or Spark: `peer_sort.py PEER JOB`, where JOB is JSON.
+"""Sorts with one of the peers: `peer_sort.py PEER JOB`, where JOB is JSON.
 
 They are told the types, and for lines not to look for quotes, as either would slow them down.
 """
 
 import json
 import os
+import shutil
 import sys
 import time
 from types import SimpleNamespace
+
+CORES = len(os.sched_getaffinity(0))
 
 
 def polars(job, streaming):
@@ -64,27 +67,102 @@ def duckdb(job):
     )
 
 
+def clickhouse(job):
+    import chdb
+
+    kinds = {"i": "Int64", "s": "String"}
+    columns = ", ".join(f"{name} {kinds[kind]}" for name, kind in job.types.items()) or "auto"
+    reading = writing = {
+        "csv": "CSVWithNames",
+        "tsv": "TSVWithNames",
+        "jsonl": "JSONEachRow",
+        "parquet": "Parquet",
+    }.get(job.format, "TSVRaw")
+    settings = {
+        "max_threads": CORES,
+        "max_bytes_ratio_before_external_sort": 0,
+        "output_format_json_quote_64bit_integers": 0,
+        "output_format_parquet_compression_method": "'snappy'",
+        "input_format_csv_trim_whitespaces": 0,
+        "format_custom_field_delimiter": "','",
+        "format_custom_escaping_rule": "'Raw'",
+    }
+    if job.format == "lines" and len(job.types) > 1:
+        reading, writing = "CSV", "CustomSeparated"
+    elif job.types == {"c0": "s"}:
+        reading = "LineAsString"
+    chdb.query(
+        f"SELECT {'DISTINCT' * job.unique} * FROM file('{job.source}', {reading}, '{columns}') "
+        f"ORDER BY {job.order} INTO OUTFILE '{job.target}' FORMAT {writing} "
+        f"SETTINGS {', '.join(f'{name} = {value}' for name, value in settings.items())}"
+    )
+
+
+def datafusion(job):
+    import datafusion
+
+    kinds = {"i": "BIGINT", "s": "VARCHAR"}
+    columns = ", ".join(f"{name} {kinds[kind]}" for name, kind in job.types.items())
+    kind = {"jsonl": "JSON", "parquet": "PARQUET"}.get(job.format, "CSV")
+    dialect = {"delimiter": job.separator, "has_header": job.format != "lines"}
+    dialect = (
+        dialect | ({"quote": "\x1e"} if job.format == "lines" else {}) if kind == "CSV" else {}
+    )
+    packing = {"gz": "gzip", "zst": "zstd"}.get(job.source.rpartition(".")[2], "uncompressed")
+    codec = "snappy" if kind == "PARQUET" else job.codec or "uncompressed"
+
+    def stored(compression):
+        options = (dialect | {"compression": compression}).items()
+        listed = ", ".join(f"'format.{name}' '{value}'" for name, value in options)
+        return f"STORED AS {kind} OPTIONS ({listed})"
+
+    context = datafusion.SessionContext(datafusion.SessionConfig().with_target_partitions(CORES))
+    schema = "" if kind == "PARQUET" else f"({columns})"
+    place = f"LOCATION '{job.source.removesuffix('*')}'"
+    context.sql(f"CREATE EXTERNAL TABLE t {schema} {place} {stored(packing)}")
+    query = f"SELECT {'DISTINCT' * job.unique} * FROM t ORDER BY {job.order}"
+    context.sql(f"COPY ({query}) TO '{job.target}' {stored(codec)}").collect()
+
+
+def daft(job):
+    """On its local runner. Its files have random names, so they are renamed in their order."""
+    import daft
+
+    def sort():
+        shutil.rmtree(job.target, ignore_errors=True)
+        lines = daft.read_text(job.source, skip_blank_lines=False).sort("text")
+        written = lines.write_csv(job.target, header=False, delimiter="\x1f", quote="\x1e")
+        for number, path in enumerate(written.to_pydict()["path"]):
+            os.rename(path.removeprefix("file://"), f"{job.target}/part-{number:05}")
+
+    _time_the_second(sort)
+
+
+def _time_the_second(sort):
+    for _ in range(2):
+        started = time.perf_counter()
+        sort()
+    print(time.perf_counter() - started)
+
+
 def spark(job):
-    """Sorts twice into a folder, and prints the seconds of the second time."""
     os.environ |= {"SPARK_LOCAL_IP": "127.0.0.1", "PYSPARK_PYTHON": sys.executable}
     from pyspark.sql import SparkSession
 
-    cores = len(os.sched_getaffinity(0))
     config = {
-        "spark.master": f"local[{cores}]",
+        "spark.master": f"local[{CORES}]",
         "spark.driver.memory": "8g",
         "spark.local.dir": job.scratch,
         "spark.log.level": "ERROR",
-        "spark.sql.shuffle.partitions": 4 * cores,
+        "spark.sql.shuffle.partitions": 4 * CORES,
         "spark.shuffle.compress": "false",
         "spark.ui.enabled": "false",
         "spark.ui.showConsoleProgress": "false",
     }
     session = SparkSession.builder.config(map=config).getOrCreate()
-    for _ in range(2):
-        started = time.perf_counter()
-        session.read.text(job.source).sort("value").write.mode("overwrite").text(job.target)
-    print(time.perf_counter() - started)
+    _time_the_second(
+        lambda: session.read.text(job.source).sort("value").write.mode("overwrite").text(job.target)
+    )
     session.stop()
 
 
@@ -93,4 +171,4 @@ if __name__ == "__main__":
     if peer.startswith("Polars"):
         polars(job, streaming=peer == "Polars")
     else:
-        {"DuckDB": duckdb, "Spark": spark}[peer](job)
+        globals()[peer.lower()](job)

@@ -4,14 +4,22 @@ import shutil
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import partial
 
 import polars as pl
 import pyarrow as pa
 import xxhash
 
 from benchmarks import inputs
-from benchmarks.measure import RATIO, Timing, digest, print_header, print_row, time_process
+from benchmarks.measure import (
+    FIGURES,
+    RATIO,
+    cells,
+    digest,
+    peer_ratio,
+    print_header,
+    print_row,
+    time_process,
+)
 from benchmarks.sort_cases import CASES
 from benchmarks.sort_tools import CORES, INTERFACES, PEERS, WARM, Work, command
 from shuttle.sizes import MIB
@@ -19,12 +27,13 @@ from tests.support.clusters import ProcessCluster
 
 SIZES = ["1M", "200M", "2G"]
 _TOOLS = [*INTERFACES, *PEERS, "copy"]
+_ENV = {"LC_ALL": "C", "DO_NOT_TRACK": "1"}  # Daft reports its use unless told not to
 _LEAST_BUDGET = 16 * MIB  # below this, no tool keeps to a budget
 
 
 def run(bench):
     tools = [tool for tool in _TOOLS if bench.tools.search(tool)]
-    print_header("case", *_TOOLS, RATIO)
+    print_header(FIGURES, *_TOOLS, RATIO)
     with ExitStack() as stack:
         scheduler = None
         if "--scheduler" in tools:
@@ -52,32 +61,21 @@ def _compare(bench, case, tools, scheduler):
         warmed = "--scheduler" if scheduler else "shuttle"
         time_process(command(warmed, replace(small, source=source(300_000))))
 
-    timings, outputs = {}, {}
-    for tool in tools:
-        if line := command(tool, work):
-            limit = _fastest_peer(timings) if tool in PEERS and tool not in WARM else None
-            before = partial(_reset, work)
-            timings[tool] = bench.time(line, before, {"LC_ALL": "C"}, limit, tool in WARM)
-            if isinstance(timings[tool], Timing) and work.writes and tool != "copy":
-                outputs[tool] = _fingerprint(target)
+    outputs = {}
+
+    def note_output(tool):
+        if work.writes and tool != "copy":
+            outputs[tool] = _fingerprint(target)
+
+    commands = {tool: line for tool in tools if (line := command(tool, work))}
+    timings = bench.alternate(commands, lambda _: _reset(work), note_output, PEERS, _ENV, WARM)
     _remove(target)
-    if len(set(outputs.values())) > 1:
+    ours = {outputs[tool] for tool in outputs if tool in INTERFACES}
+    theirs = {outputs[tool] for tool in outputs if tool in PEERS}
+    if len(ours) > 1 or (theirs and not ours <= theirs):
         sys.exit(f"the outputs differ: {outputs}")
-    ours, peer = timings.get("shuttle"), _fastest_peer(timings)
-    cells = [_cell(tool, timings[tool]) if tool in timings else "" for tool in _TOOLS]
-    return *cells, f"{peer / ours.seconds:.2f}" if ours and peer else ""
-
-
-def _fastest_peer(timings):
-    done = (each for tool, each in timings.items() if tool in PEERS and isinstance(each, Timing))
-    return min((each.seconds for each in done), default=None)
-
-
-def _cell(tool, timing):
-    if not isinstance(timing, Timing):
-        return timing or "failed"
-    is_whole = tool == "shuttle" or (tool in PEERS and tool not in WARM)
-    return timing if is_whole else f"{timing.seconds:.2f} s"
+    timings |= {tool: "other output" for tool in outputs if ours and outputs[tool] not in ours}
+    return *cells(timings, _TOOLS), peer_ratio(timings, PEERS)
 
 
 def _reset(work):
@@ -97,8 +95,9 @@ def _fingerprint(path):
     if path.suffix == ".parquet":
         return xxhash.xxh3_64_hexdigest(pl.read_parquet(path, columns=["id"])["id"].to_numpy())
     hashed = xxhash.xxh3_64()
+    is_csv = ".csv" in path.suffixes  # in which some peers quote every text
     for file in sorted(path.glob("part-*")) if path.is_dir() else [path]:
         with pa.input_stream(file, compression="detect") as stream:
             while block := stream.read(MIB):
-                hashed.update(block)
+                hashed.update(block.replace(b'"', b"") if is_csv else block)
     return hashed.hexdigest()

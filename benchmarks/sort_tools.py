@@ -17,9 +17,11 @@ from shuttle.sizes import MIB, parse_size
 
 CORES = len(os.sched_getaffinity(0))
 INTERFACES = ["shuttle", "in Python", "embedded", "--workers", "--scheduler"]
-PEERS = ["Polars", "DuckDB", "Polars eager", "GNU", "Spark"]  # the likely fastest first
-WARM = ["in Python", "Spark"]  # these time the second of two calls, and print its seconds
+DISTRIBUTED = ["Spark", "Daft"]
+PEERS = ["Polars", "DuckDB", "ClickHouse", "DataFusion", "Polars eager", "GNU", *DISTRIBUTED]
+WARM = ["in Python", *DISTRIBUTED]  # these time the second of two calls, and print its seconds
 _PEER = [sys.executable, Path(__file__).with_name("peer_sort.py")]
+_NEED_FILES = ["ClickHouse", "DataFusion"]
 _ALLOWANCE = 150 * MIB  # what shuttle takes beyond its budget, so DuckDB may too
 _TWICE = """
 import sys, time
@@ -103,7 +105,9 @@ def _gnu(_, work):
 def _engine(tool, work):
     case = work.case
     is_plain = case == Case(case.generator)
-    if not case.order or (tool == "Spark" and not is_plain) or (work.budget and tool != "DuckDB"):
+    if not case.order or (tool in DISTRIBUTED and not is_plain):
+        return None
+    if (work.budget and tool != "DuckDB") or (work.is_piped and tool in _NEED_FILES):
         return None
     types = {f"c{i}": kind for i, kind in enumerate(case.types)}
     if case.format != "lines":
