@@ -39,6 +39,7 @@ SLOW = {
     "400 tasks of 20 ms": Case(work.naps(400), FAR_SCHEDULER, ("no pipelining",), dask.compute),
     "20 rounds": Case(work.ROUND_TASKS, FAR_SCHEDULER, BINDING),
     "20 rounds, all far": Case(work.ROUND_TASKS, ALL_FAR, BINDING),
+    "20 rounds, all far, not the first graph": Case(work.LATER_ROUNDS, ALL_FAR),
     "k-means": Case(work.K_MEANS, FAR_SCHEDULER),
     "k-means, all far": Case(work.K_MEANS, ALL_FAR),
     "join and groupby, all far": Case(work.JOIN, ALL_FAR, tuple(SHARES)),

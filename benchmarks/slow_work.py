@@ -32,11 +32,17 @@ def naps(count):
     )
 
 
-def _rounds(call):
+def _rounds(call, rounds=ROUNDS):
     total = 0
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         total = call(tasks.add)(*[call(tasks.nap)(number, total) for number in range(WIDTH)])
     return [total]
+
+
+def _prepare_rounds(client, method):
+    """One round opens the connections, as the preparation of k-means and of the join does."""
+    dask.compute(_rounds(delayed, 1), scheduler=client)
+    return _rounds(delayed)
 
 
 def _k_means(call, chunks, rounds=ROUNDS):
@@ -82,6 +88,7 @@ def _anomalies():
 
 
 ROUND_TASKS = Work(lambda client, method: _rounds(delayed), cache(lambda: _rounds(_at_once)))
+LATER_ROUNDS = Work(_prepare_rounds, ROUND_TASKS.expected)
 K_MEANS = Work(
     _prepare_k_means, cache(lambda: _k_means(_at_once, [*map(tasks.points, range(WIDTH))]))
 )

@@ -112,7 +112,8 @@ def assert_nothing_left(cluster):
         dask_scheduler.validate_state()
         binder = dask_scheduler.plugins["shuttle"].slow_links.binder
         left = filled(
-            binder, binder._frontier, binder._forecast, but=("_windows", "_sizes", "_requests")
+            *(binder, binder._frontier, binder._forecast, binder._cache),
+            but=("_windows", "_sizes", "_requests"),
         )
         left += [used for used in binder._windows.values() if abs(used) > 1e-9]
         return left + list(dask_scheduler.tasks) + [r for r in binder._requests.values() if r]
@@ -120,7 +121,7 @@ def assert_nothing_left(cluster):
     def on_worker(dask_worker):
         dask_worker.state.validate_state()
         room = room_of(dask_worker)
-        left = filled(room, room.forwarder, but=("address", "_dialled"))
+        left = filled(room, room.forwarder, but=("address", "_dialled", "_reached"))
         return left + list(dask_worker.state.tasks) + [room._ahead] * bool(room._ahead)
 
     def leftovers():
@@ -222,6 +223,49 @@ def test_small_results_are_pushed_and_large_ones_fetched(
         await_run(stage, "last")
     assert result.result(PATIENCE) == ((size, True),)
     assert (first.key in fetched(cluster)) == is_fetched
+
+
+@pytest.mark.parametrize(("size", "is_fetched"), [(MIB // 2, False), (2 * MIB, True)])
+@pytest.mark.parametrize("is_bound", [True, False])
+def test_a_small_output_comes_with_the_news_of_it(cluster, stage, size, is_fetched, is_bound):
+    inputs = [stage.task("first")] * is_bound
+    last = stage.task("last", *inputs, do=lambda *_: [np.arange(size, dtype="u1"), "text"])
+    ((array, text),) = shuttle.compute(last, scheduler=cluster.client, optimize_graph=False)
+    assert np.array_equal(array, np.arange(size, dtype="u1")) and array.flags.writeable
+    logs = cluster.client.run(lambda dask_worker: list(dask_worker.transfer_outgoing_log))
+    served = {key for log in logs.values() for each in log for key in each["keys"]}
+    assert (text, last.key in served) == ("text", is_fetched)
+
+
+def test_a_result_goes_by_the_scheduler_while_its_connection_is_not_up(cluster, stage):
+    def cut(dask_worker):
+        forwarder = room_of(dask_worker).forwarder
+        forwarder._reached, forwarder.inbox.deliver = set(), lambda delivery: None
+        forwarder._dialled.update(peers)
+        forwarder.time_peers = lambda peers: None
+
+    def mend(dask_worker):
+        forwarder = room_of(dask_worker).forwarder
+        del forwarder.inbox.deliver, forwarder.time_peers
+        forwarder._dialled.clear()
+
+    one, two = cluster.workers
+    peers, first = [one.address, two.address], stage.task("first", on=one, gate="go")
+    cluster.client.run(cut)
+    try:
+        options = {"scheduler": cluster.client, "optimize_graph": False, "sync": False}
+        (last,) = shuttle.compute(stage.task("last", first, on=two), **options)
+        wait_until(lambda: bound_tasks(cluster))
+        wait_until(lambda: any(cluster.client.run(_has_targets).values()))
+        stage.open("go")
+        assert last.result(PATIENCE) == 2
+    finally:
+        cluster.client.run(mend)
+    assert stage.runs("last") == [two.address] and first.key not in fetched(cluster)
+
+
+def _has_targets(dask_worker):
+    return bool(room_of(dask_worker).forwarder._targets)
 
 
 def test_dask_learns_of_pushed_copies(cluster, stage, background):
@@ -476,9 +520,8 @@ def test_short_tasks_spread_over_workers_that_are_near_each_other(cluster, stage
 
 def test_short_tasks_stay_together_when_workers_are_far_from_each_other(stage, background):
     def distance(dask_scheduler):
-        return dask_scheduler.plugins["shuttle"].slow_links.binder._distances.between(
-            *dask_scheduler.workers
-        )
+        distances = dask_scheduler.plugins["shuttle"].slow_links.binder._distances
+        return distances._seconds and distances.between(*dask_scheduler.workers)
 
     with far_cluster(between_workers=0.2) as cluster:
         assert wait_until(lambda: cluster.client.run_on_scheduler(distance)) >= 0.2

@@ -1,6 +1,6 @@
 """The order in which waiting tasks come up for binding."""
 
-from shuttle.slowlinks.placement import Frontier
+from shuttle.slowlinks.placement import Distances, Frontier
 
 
 class Task:
@@ -27,3 +27,10 @@ def test_inputs_that_start_together_cost_their_user_one_forecast():
         frontier.placed(part)
     assert next(iter(frontier)) is total
     assert forecasts == [total]  # each one reads every input
+
+
+def test_workers_that_are_not_yet_timed_count_as_far_as_the_scheduler():
+    distances = Distances({"a": 0.1, "b": 0.03}.get)
+    assert (distances.between("a", "b"), distances.between("a", "a")) == (0.1, 0)
+    distances.note("a", "b", 0.001)
+    assert distances.between("b", "a") == 0.001

@@ -259,11 +259,20 @@ def tell_workers(
 
 def tell_scheduler(sender: Worker | Client, op: str, method: str, *args: object) -> None:
     """Call a method of the scheduler's listener to `op`, from any thread."""
-    message = {"op": _CARRIER, "to": op, "call": pickle.dumps((method, args))}
+    message = _carried(op, method, args)
     if isinstance(sender, Worker):
         sender.loop.add_callback(sender.batched_send, message)
     else:
         sender._send_to_scheduler(message)
+
+
+def tell_scheduler_first(worker: Worker, op: str, method: str, *args: object) -> None:
+    """The same from a plugin's `transition`, ahead of Dask's own report of that."""
+    worker.batched_send(_carried(op, method, args))
+
+
+def _carried(op: str, method: str, args: tuple[object, ...]) -> dict[str, Any]:
+    return {"op": _CARRIER, "to": op, "call": pickle.dumps((method, args))}
 
 
 async def call_workers(scheduler: Scheduler, workers: list[str], **message: object) -> None:

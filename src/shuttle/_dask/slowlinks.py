@@ -147,6 +147,20 @@ def screen_reports(
         _wrap_handler(scheduler, op, handle)
 
 
+def answer_gathers(scheduler: Scheduler, take: Callable[[Key], object | None]) -> None:
+    """Give a client what `take` has of the results that it asks for. Dask fetches the rest."""
+    usual = scheduler.handlers["gather"]
+
+    async def gather(keys: Collection[Key], serializers: list[str] | None = None) -> Any:
+        held = {key: value for key in keys if (value := take(key)) and not serializers}
+        reply = await usual(keys=[key for key in keys if key not in held], serializers=serializers)
+        if reply["status"] == "OK":
+            reply["data"].update(held)
+        return reply
+
+    SLOW_LINKS.apply(scheduler, scheduler.handlers, "gather", gather)
+
+
 def note_replica(scheduler: Scheduler, worker: str, key: Key) -> None:
     """Tell Dask that `worker` holds a copy of a result."""
     scheduler.add_keys(worker, [key])
@@ -225,6 +239,12 @@ def size_held(worker: Worker, key: Key) -> int | None:
     """The size of a value that the worker holds, or None."""
     task = worker.state.tasks.get(key)
     return task.nbytes if task and task.state == "memory" else None
+
+
+def run_annotated(worker: Worker, key: Key, annotation: str) -> int | None:
+    """The run of a task, if it has `annotation`."""
+    task = worker.state.tasks.get(key)
+    return task.run_id if task and annotation in (task.annotations or ()) else None
 
 
 def is_vacant(worker: Worker, key: Key) -> bool:

@@ -267,7 +267,7 @@ SLOW_LINKS = Tier(
             decide_worker_rootish_queuing_enabled is_rootish(ts) valid_workers(ts) queued
             transitions(recommendations,stimulus_id) stimulus_queue_slots_maybe_opened(stimulus_id)
             add_keys(worker,keys) remove_worker(address,stimulus_id,expected) unregister
-            task-finished task-erred long-running reschedule""",
+            task-finished task-erred long-running reschedule gather(keys,serializers)""",
         "distributed.scheduler:TaskState": "run_id suspicious",
         "distributed.shuffle._core": "P2PBarrierTask",
         "distributed:Worker": """

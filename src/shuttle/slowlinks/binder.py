@@ -28,6 +28,7 @@ from distributed.scheduler import TaskState, WorkerState
 from shuttle._dask import core
 from shuttle._dask import slowlinks as hooks
 from shuttle.sizes import MIB
+from shuttle.slowlinks.outputs import OutputCache
 from shuttle.slowlinks.placement import Distances, Forecast, Frontier
 from shuttle.slowlinks.round_trips import MAX_DEPTH_PER_THREAD, SLOW_SECONDS, round_trips
 from shuttle.slowlinks.waiting_room import NAME, NO_RUN, Order, is_bound_run, run_id
@@ -65,7 +66,8 @@ class Binder:
     def __init__(self, scheduler: Scheduler, push_limit: int) -> None:
         self._scheduler = scheduler
         self._trips = round_trips(scheduler)
-        self._distances = Distances()
+        self._distances = Distances(self._trips.of)
+        self._cache = OutputCache(scheduler) if push_limit else None
         self._forecast = Forecast(scheduler, self._distances, self._holders, push_limit)
         self._frontier = Frontier(self._is_placed, self._forecast.ready_at)
         self._numbers = itertools.count(2)
@@ -108,9 +110,13 @@ class Binder:
     def graph_added(self, client: str, keys: set[Key]) -> None:
         if asked := self._requests.get(client, set()) & keys:
             self._requests[client] -= asked
+            if self._cache:
+                self._cache.expect(asked)
             self.bind_early(asked)
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
+        if self._cache and finish in ("erred", "forgotten"):
+            self._cache.forget(key)
         if not (self._frontier or self._forecast or self._bindings or self._replicas):
             return
         task = self._scheduler.tasks[key]
@@ -177,6 +183,9 @@ class Binder:
     def timed(self, worker: str, peer: str, seconds: float) -> None:
         if worker in self._scheduler.workers and peer in self._scheduler.workers:
             self._distances.note(worker, peer, seconds)
+
+    def relay(self, target: str, packed: bytes) -> None:
+        self._tell(target, "relayed", packed)
 
     def holds(self, worker: str, tokens: dict[Key, int]) -> None:
         """Let Dask know of untracked replicas, so that it can use, count and move them."""

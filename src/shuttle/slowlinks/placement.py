@@ -18,16 +18,23 @@ _FRESH_SECONDS = 60
 
 
 class Distances:
-    """Round trips in seconds. A pair that was never timed counts as the mean of those that were."""
+    """Round trips in seconds. A pair that was never timed counts as the mean of those that were.
 
-    def __init__(self) -> None:
+    Until any is, workers count as no nearer each other than the scheduler: near ones answer soon,
+    and tasks that are spread over far ones lose more than tasks that are kept together.
+    """
+
+    def __init__(self, to_scheduler: Callable[[str], float]) -> None:
+        self._to_scheduler = to_scheduler
         self._seconds: dict[frozenset[str], float] = {}
         self._total = 0.0
         self._asked: dict[str, float] = {}
 
     def between(self, one: str, other: str) -> float:
-        if one == other or not self._seconds:
+        if one == other:
             return 0.0
+        if not self._seconds:
+            return max(self._to_scheduler(one), self._to_scheduler(other))
         return self._seconds.get(frozenset((one, other)), self._total / len(self._seconds))
 
     def note(self, one: str, other: str, seconds: float) -> None:

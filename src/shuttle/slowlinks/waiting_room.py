@@ -3,12 +3,14 @@
 import asyncio
 import contextlib
 import math
+import pickle
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import cloudpickle
 from dask.typing import Key
 from distributed import Worker
 
@@ -17,7 +19,8 @@ from shuttle._dask import core
 from shuttle._dask import slowlinks as hooks
 from shuttle._dask.slowlinks import Holders
 from shuttle.errors import ClusterError
-from shuttle.sizes import MIB
+from shuttle.sizes import KIB, MIB
+from shuttle.slowlinks.outputs import send_output
 
 NAME = "shuttle-binding"  # of the endpoint, and of the listeners on Dask's streams
 NO_RUN = -1  # Dask's, for a result that a worker only fetches
@@ -46,6 +49,7 @@ def is_bound_run(run: int | None) -> bool:
 
 
 _PINGS = 3
+_MOST_RELAYED = 64 * KIB
 
 
 class ResultMessage(NamedTuple):
@@ -69,7 +73,8 @@ class ResultInbox(rpc.Endpoint):
 class ResultForwarder:
     """Sends other workers small results, news of large ones, and pings.
 
-    Nothing is sent twice: a task whose input goes astray starts when it is confirmed.
+    A connection takes three round trips to open, so until then a tiny result also goes by way of
+    the scheduler. Nothing is sent again: a task whose input goes astray starts when confirmed.
     """
 
     def __init__(
@@ -81,6 +86,7 @@ class ResultForwarder:
         self.inbox = ResultInbox(receive)
         self._targets: dict[Key, dict[str, int]] = {}  # with their tokens
         self._dialled: set[str] = set()
+        self._reached: set[str] = set()
 
     def forward(self, key: Key, target: str, token: int) -> None:
         """Send `key` to `target` as soon as it is here."""
@@ -88,9 +94,6 @@ class ResultForwarder:
         if target not in self._dialled:  # so that the connection is up by then
             self.time_peers([target])
         self.dispatch(key)
-
-    def awaits(self, key: Key) -> bool:
-        return key in self._targets
 
     def cancel(self, key: Key) -> None:
         self._targets.pop(key, None)
@@ -104,6 +107,9 @@ class ResultForwarder:
                 value = (self._worker.data[key],) if is_small else None
                 delivery = ResultMessage(key, token, self.address, size, value)
                 self._node.ref(target, NAME).send("deliver", delivery)
+                if value and size <= _MOST_RELAYED and target not in self._reached:
+                    packed = cloudpickle.dumps(delivery)
+                    core.tell_scheduler_first(self._worker, NAME, "relay", target, packed)
             except ClusterError:
                 continue
             except Exception:  # pickling runs users' code, which may raise anything
@@ -119,6 +125,7 @@ class ResultForwarder:
         inbox, least = self._node.ref(peer, NAME), math.inf
         with contextlib.suppress(ClusterError):
             await inbox.drain()  # this one also pays for the connection
+            self._reached.add(peer)
             for _ in range(_PINGS):
                 began = time.perf_counter()
                 await inbox.drain()
@@ -149,7 +156,7 @@ class WaitingRoom:
     """
 
     def __init__(self, worker: Worker, push_limit: int) -> None:
-        self._worker = worker
+        self._worker, self._push_limit = worker, push_limit
         self.forwarder = ResultForwarder(worker, push_limit, self._receive)
         self._tasks: dict[Key, _BoundTask] = {}
         self._awaited: defaultdict[Key, set[Key]] = defaultdict(set)  # by input: who lacks it
@@ -179,6 +186,9 @@ class WaitingRoom:
 
     def forward(self, key: Key, target: str, token: int) -> None:
         self.forwarder.forward(key, target, token)
+
+    def relayed(self, packed: bytes) -> None:
+        self._receive(pickle.loads(packed))
 
     def bind(self, order: Order) -> None:
         self._last_number = order.number
@@ -224,13 +234,17 @@ class WaitingRoom:
         return key in self._pins
 
     def transition(self, key: Key, start: str, finish: str, **kwargs: Any) -> None:
-        if finish == "memory" and (key in self._pins or self.forwarder.awaits(key)):
+        if finish != "memory":
+            return
+        if start in ("executing", "long-running"):
+            send_output(self._worker, key, self._push_limit)
+        self.forwarder.dispatch(key)
+        if key in self._pins:
             asyncio.get_running_loop().call_soon(self._made, key)  # Dask is in mid-transition
 
     def _made(self, key: Key) -> None:
         if (size := hooks.size_held(self._worker, key)) is None:
             return
-        self.forwarder.dispatch(key)
         if (task := self._tasks.get(key)) and task.is_started:
             self._ahead += size - task.size
             task.size = size
