@@ -303,3 +303,19 @@ def test_one_file_does_not_close_the_quote_of_another(table, monkeypatch):
     files = 'n,text\n1,"open\n', 'n,text\n2,shut"\n' + "3,c\n" * 20
     with pytest.raises(InputError, match=r"0t\.csv, line 2: this quote is never closed"):
         table(*files, by="n", chunk_size=40)
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "line"),
+    [
+        ("10\n9\nx\ny\nz\n", {}, 3),  # in order as text, which it is until the other file joins it
+        ("7\n007\n7\n", {"unique": True}, 3),  # or the repeat would stay
+        ("".join(f"{n % 9000:04}\n" for n in range(9001)), {"buffer_size": "4M"}, 9002),
+    ],
+    ids=["text", "repeats", "long"],
+)
+def test_a_merge_refuses_rows_that_are_out_of_order(write, tmp_path, rows, options, line):
+    files = write(f"n\n{rows}", "a.csv"), write("n\n1\n2\n3\n4\n5\n", "b.csv")
+    with pytest.raises(InputError, match=f"a.csv, line {line}: it is out of order"):
+        shuttle.sort(files, tmp_path / "out.csv", by="n", merge=True, **options)
+    assert not (tmp_path / "out.csv").exists()

@@ -84,12 +84,29 @@ class _MergePlan:
     def _blocks(
         self, attempt: Attempt, format: Format, file: Input, scratch: Scratch
     ) -> Iterator[Bytes]:
-        for piece in _read([file], format, self._step, Evidence()):
-            attempt.advance(piece.size)
+        # Lines merge in any order, as for GNU sort. How a table's cells compare depends on all
+        # the files, so one that was sorted alone may be out of order here.
+        checks, previous = self._request.format_name != "lines", None
+        for read in _read([file], format, self._step, Evidence()):
+            attempt.advance(read.size)
             # Packed whole before any is given, as the next file reuses the scratch.
-            batches = [(packed(each), each.total) for each in entries_of(format, [piece], scratch)]
-            self._records += sum(total for _, total in batches)
-            yield from (block for block, _ in batches)
+            piece, blocks = format.widened(read), []
+            for batch in entries_of(format, [piece], scratch):
+                if checks:
+                    self._check_order(file, piece, batch, previous)
+                    previous = batch.compared(batch.total - 1)
+                blocks.append(packed(batch))
+                self._records += batch.total
+            yield from blocks
+
+    def _check_order(
+        self, file: Input, piece: Loaded, batch: Entries, previous: bytes | None
+    ) -> None:
+        follows = _follows(batch.compared(0), previous, batch.descending, False)
+        if (row := first_disorder(batch, False) if follows else 0) < batch.total:
+            problem = "it is out of order, so the inputs cannot be merged; sort them without -m"
+            offset = _placed(piece, batch, row).offset
+            raise InputError(self._request.placed(file.name, offset, problem))
 
     def _merged(self, format: Format, runs: Sequence[Iterable[Bytes]]) -> Iterator[Bytes]:
         repeats = 0
