@@ -12,7 +12,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Self
@@ -118,6 +118,29 @@ def ftp_server(root: Path, modern: bool = True, rights: str = "elradfmw") -> Ite
     finally:
         stopped.set()
         thread.join()
+
+
+@contextmanager
+def ftps_login(certificate: Path, implicit: bool) -> Iterator[tuple[str, list[str]]]:
+    """The URL of a server that takes one login over TLS, and the commands that it then hears."""
+    context, heard = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), []
+    context.load_cert_chain(certificate)
+
+    def serve():
+        with suppress(OSError), listener.accept()[0] as plain:
+            if not implicit:
+                plain.sendall(b"220 Hello.\r\n")
+                plain.recv(100)
+                plain.sendall(b"234 Go on.\r\n")
+            with context.wrap_socket(plain, server_side=True) as secure:
+                secure.sendall(b"220 Hello.\r\n" * implicit)
+                for line in secure.makefile():
+                    heard.append(line.strip())
+                    secure.sendall(b"331 And?\r\n" if line.startswith("USER") else b"200 Ok.\r\n")
+
+    with socket.create_server((HOST, 0)) as listener:
+        threading.Thread(target=serve, daemon=True).start()
+        yield f"ftp://{USER}:{PASSWORD}@{HOST}:{listener.getsockname()[1]}", heard
 
 
 class WebServer(ThreadingHTTPServer):

@@ -10,6 +10,8 @@ from tests.servers import UnavailableError, other
 
 def _without_login(url):
     login = {"username": other.USER, "password": other.PASSWORD}
+    if url.startswith("sftp:"):
+        login["host_key_policy"] = "auto_add"
     return url.replace(f"{other.USER}:{other.PASSWORD}@", ""), login
 
 

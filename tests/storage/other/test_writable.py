@@ -152,17 +152,40 @@ def test_sftp_keeps_private_files_private_and_a_replaced_files_mode(new_folder, 
     assert modes == {"own": 0o700, "private": 0o600, "shared": 0o640}
 
 
-def test_sftp_refuses_a_host_whose_key_has_changed(tmp_path):
-    with other.sftp_server(tmp_path) as url:
-        with pytest.raises(UsageError, match="not found in known_hosts"):
-            storage.find_sources(url, {"host_key_policy": "reject"})
-        (Path.home() / ".ssh").mkdir()
+def test_sftp_takes_only_a_host_whose_key_is_known(tmp_path):
+    def know(key):
         keys = paramiko.HostKeys()
-        name = "[{}]:{}".format(*Location.parse(url).host.split(":"))
-        keys.add(name, "ecdsa-sha2-nistp256", paramiko.ECDSAKey.generate())
+        keys.add(f"[{host}]:{port}", key.get_name(), key)
         keys.save(Path.home() / ".ssh/known_hosts")
-        with pytest.raises(UsageError, match="its key is not the one in"):
+
+    (tmp_path / "file").write_text("data")
+    (Path.home() / ".ssh").mkdir()
+    with other.sftp_server(tmp_path) as url:
+        host, port = Location.parse(url).host.split(":")
+        with pytest.raises(UsageError, match=r"its key is not in .*host_key_policy=auto_add"):
             storage.find_sources(url)
+        with pytest.raises(UsageError, match="must be one of reject, warning, auto_add"):
+            storage.find_sources(url, {"host_key_policy": "any"})
+        know(paramiko.ECDSAKey.generate())
+        with pytest.raises(UsageError, match="its key is not the one in"):
+            storage.find_sources(url, {"host_key_policy": "auto_add"})
+        with paramiko.Transport((host, int(port))) as transport:
+            transport.start_client()
+            know(transport.get_remote_server_key())
+        assert [each.size for each in storage.find_sources(f"{url}/file")] == [4]
+
+
+@pytest.mark.parametrize("tls", [True, "tls"])
+def test_ftp_over_tls_logs_in_only_to_a_trusted_server(tmp_path, monkeypatch, tls):
+    certificate = other.self_signed(tmp_path)
+    with other.ftps_login(certificate, implicit=tls == "tls") as (url, heard):
+        with pytest.raises(UsageError, match="certificate verify failed"):
+            storage.find_sources(url, {"tls": tls})
+        assert not heard
+    monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+    with other.ftps_login(certificate, implicit=tls == "tls") as (url, heard):
+        assert Location.parse(url, {"tls": tls}).store
+        assert {f"PASS {other.PASSWORD}", "PROT P"} <= set(heard)
 
 
 @pytest.mark.parametrize("end", ["success", "failed"])

@@ -6,12 +6,16 @@ file, and take a folder that may not be read for an empty one.
 
 import errno
 import re
+import socket
+import ssl
 from collections.abc import Iterator
 from contextlib import suppress
 from datetime import UTC, datetime
-from ftplib import error_perm, error_temp
+from ftplib import FTP_TLS, error_perm, error_temp
 from types import SimpleNamespace
 from typing import Any
+
+from fsspec.implementations.ftp import FTPFileSystem
 
 from shuttle.errors import StoreError
 from shuttle.storage.errors import writing
@@ -23,6 +27,30 @@ _DENIED = re.compile("denied|privilege|not permitted", re.IGNORECASE)
 # A line of `ls -l`, where the name follows the date.
 _LINK = re.compile(r"l.*? [^\W\d]{3} +\d\d? +(?:\d\d?:\d\d|\d{4}) (.+?)(?: -> |$)")
 _NO_FILES = re.compile("no files", re.IGNORECASE)
+
+
+class _ImplicitTls(FTP_TLS):
+    """Speaks TLS from its first byte, as servers on port 990 expect."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "sock" and type(value) is socket.socket:
+            value = self.context.wrap_socket(value, server_hostname=self.host)
+        super().__setattr__(name, value)
+
+
+class _FtpClient(FTPFileSystem):  # type: ignore[misc]
+    """As fsspec's, which checks no certificate, and under implicit TLS sends files in the clear."""
+
+    def _connect(self) -> None:
+        if not self.tls:
+            super()._connect()
+            return
+        kind = _ImplicitTls if isinstance(self.tls, str) else FTP_TLS
+        context = ssl.create_default_context()
+        self.ftp = kind(context=context, timeout=self.timeout, encoding=self.encoding)
+        self.ftp.connect(self.host, self.port)
+        self.ftp.login(*self.cred)
+        self.ftp.prot_p()
 
 
 class FtpStore(PlainStore):
@@ -41,6 +69,10 @@ class FtpStore(PlainStore):
             self._change(self._move, old, new)
             return True
         return False
+
+    def _connect(self) -> Any:
+        given = _FtpClient._get_kwargs_from_urls(f"{self._origin}/") | self._options
+        return _FtpClient(skip_instance_cache=True, **given)
 
     def _close(self, files: Any) -> None:
         if files:

@@ -1,6 +1,5 @@
 """The store for `sftp://` and `ssh://`."""
 
-import re
 import stat
 from collections.abc import Iterator
 from contextlib import suppress
@@ -20,14 +19,27 @@ except ImportError:
 
 _PACKET = 32_768  # the most that every server sends for one request
 _PACKETS_AT_ONCE = 256
+# What to do with a host that is not known, by fsspec's names.
+_POLICIES = {
+    "reject": paramiko.RejectPolicy,
+    "warning": paramiko.WarningPolicy,
+    "auto_add": paramiko.AutoAddPolicy,
+}
 
 
 class _SftpClient(SFTPFileSystem):  # type: ignore[misc]
+    """As fsspec's, which by default gives the login and the files to any host that answers."""
+
+    def __init__(self, host: str, host_key_policy: Any = None, **options: Any) -> None:
+        self._policy = _POLICIES.get(host_key_policy or "reject", host_key_policy)
+        if isinstance(self._policy, str):
+            raise ValueError(f"host_key_policy must be one of {', '.join(_POLICIES)}")
+        super().__init__(host, **options)
+
     def _connect(self) -> None:
-        """As fsspec's, which never reads `known_hosts`, and so takes a key that has changed."""
         self.client = paramiko.SSHClient()
         self.client.load_system_host_keys()
-        self.client.set_missing_host_key_policy(self.host_key_policy)
+        self.client.set_missing_host_key_policy(self._policy)
         try:
             self.client.connect(self.host, **self.ssh_kwargs)
             self.ftp = self.client.open_sftp()
@@ -35,7 +47,12 @@ class _SftpClient(SFTPFileSystem):  # type: ignore[misc]
             self.client.close()
             if isinstance(error, paramiko.BadHostKeyException):
                 raise PermissionError("its key is not the one in ~/.ssh/known_hosts") from None
-            if re.search("authentication|known_hosts", str(error), re.IGNORECASE):
+            if "not found in known_hosts" in str(error):
+                raise PermissionError(
+                    "its key is not in ~/.ssh/known_hosts; add it by connecting once with ssh, or "
+                    "trust any host with the storage option host_key_policy=auto_add"
+                ) from None
+            if "authentication" in str(error).lower():
                 raise PermissionError(str(error)) from None
             raise
 
