@@ -13,29 +13,38 @@ from shuttle.kernels.intrinsics import (
     get,
     load4,
     load8,
+    prefetch,
     put,
     shift_right,
     store4,
     store8,
 )
-from shuttle.kernels.jit import Bytes, Offsets, inline, kernel
+from shuttle.kernels.jit import Bytes, Offsets, inline, kernel, routine
 from shuttle.kernels.scratch import SLACK
 from shuttle.sorting.kernels.entries import compare, leading_word, shared_length
-from shuttle.sorting.kernels.rows import Codes, copy_text, move, signed_at
+from shuttle.sorting.kernels.rows import AHEAD, Codes, copy_text, move, signed_at
 from shuttle.sorting.kernels.thrift import read_varint
 
 ENTRIES, TEXT_SIZE = range(2)  # the numbers in a dictionary's state
+# The numbers in a page's cursor: where its LEVELS begin (or -1), where its values START and END,
+# how many ROWS and VALUES were read, and where the next STRING is.
+LEVELS, START, END, ROWS, VALUES, STRING = range(6)
+# What a page holds, and so what is made of it.
+FIXED, BITS, BIT_RUNS, STRINGS, LOOKED_UP, CODES = range(6)
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 _LONGEST_PACKED = 63  # groups of eight values, so that a run's header is one byte
 _NEAR = 2048  # bytes, within which a copy in Snappy takes two
+_FAR, _LONGEST_COPY, _SHORT_LITERAL = 1 << 16, 64, 60  # Snappy's limits for short tags
 _LEAST_RUN = 24  # equal values that are worth a run of their own
 
 
-@kernel
-def decode_hybrid(page: Bytes, position: int, end: int, bits: int, skip: int, out: Codes) -> int:
-    """Fill `out` from runs and bit-packed groups, after `skip` values. Returns the greatest."""
-    count, filled, mask, greatest = len(out), 0, (1 << bits) - 1, 0
+@routine
+def _decode_hybrid(
+    page: Bytes, position: int, end: int, bits: int, skip: int, count: int, out: Codes
+) -> int:
+    """Read `count` values of runs and bit-packed groups, after `skip`. Returns the greatest."""
+    filled, mask, greatest = 0, (1 << bits) - 1, 0
     while filled < count:
         header, position = read_varint(page, position, end)
         if not 1 < header < 1 << 40:
@@ -65,13 +74,14 @@ def decode_hybrid(page: Bytes, position: int, end: int, bits: int, skip: int, ou
 
 
 @kernel
-def find_text(page: Bytes, position: int, end: int, spans: Offsets) -> int:
+def find_text(page: Bytes, position: int, end: int, count: int, spans: Bytes) -> int:
     """Fill `spans` from strings that each follow their length. Returns where the last ends."""
     address = np.int64(page.ctypes.data)
-    for i in range(0, len(spans), 2):
+    for i in range(count):
+        prefetch(page, position + AHEAD)
         length = load4(page, position)
-        put(spans, i, address + position + 4)
-        put(spans, i + 1, length)
+        store8(spans, 16 * i, address + position + 4)
+        store8(spans, 16 * i + 8, length)
         position += 4 + length
         if position > end:
             return -1
@@ -79,26 +89,92 @@ def find_text(page: Bytes, position: int, end: int, spans: Offsets) -> int:
 
 
 @kernel
-def look_up(dictionary: Bytes, width: int, codes: Codes, out: Bytes) -> None:
-    """Replace each code by its entry, of `width` bytes."""
+def look_up(dictionary: Bytes, width: int, codes: Codes, count: int, out: Bytes) -> None:
+    """Replace each of `count` codes by its entry, of `width` bytes."""
     if width == 8:
-        for i in range(len(codes)):
-            copy(out, 8 * i, dictionary, 8 * get(codes, i), 8)
+        for i in range(count):
+            move(out, 8 * i, dictionary, 8 * get(codes, i), 8)
     elif width == 4:
-        for i in range(len(codes)):
-            copy(out, 4 * i, dictionary, 4 * get(codes, i), 4)
+        for i in range(count):
+            move(out, 4 * i, dictionary, 4 * get(codes, i), 4)
     else:
-        for i in range(len(codes)):
+        for i in range(count):
             move(out, width * i, dictionary, width * get(codes, i), width)
 
 
+@inline
+def _read_levels(page: Bytes, cursor: Offsets, codes: Codes, valid: Bytes) -> int:
+    """Fill `valid`. Returns how many rows have a value."""
+    rows, start, end = len(valid), get(cursor, LEVELS), get(cursor, START)
+    run, at = read_varint(page, max(start, 0), end)
+    is_long = at < end and not run & 1 and run >> 1 >= get(cursor, ROWS) + rows
+    if start < 0 or (is_long and get(page, at) == 1):
+        for row in range(rows):
+            put(valid, row, 1)
+        return rows
+    if not 0 <= _decode_hybrid(page, start, end, 1, get(cursor, ROWS), rows, codes) <= 1:
+        return -1
+    count = 0
+    for row in range(rows):
+        put(valid, row, get(codes, row))
+        count += get(codes, row)
+    return count
+
+
+@inline
+def _spread(out: Bytes, width: int, count: int, valid: Bytes) -> None:
+    """Move the first `count` items to where `valid` is set. The others get a neighbour."""
+    for row in range(len(valid) - 1, -1, -1):
+        count -= get(valid, row)
+        source = max(count - 1 + get(valid, row), 0)
+        if source == row:
+            break
+        move(out, width * row, out, width * source, width)
+
+
 @kernel
-def spread(dense: Bytes, width: int, valid: Bytes, out: Bytes) -> None:
-    """Put the items of `dense` where `valid` is set. The others get a neighbour, or stay."""
-    taken, last = 0, len(dense) - width
-    for i in range(len(valid) if len(dense) else 0):
-        move(out, width * i, dense, min(taken, last), width)
-        taken += width * get(valid, i)
+def read_page(
+    page: Bytes,
+    cursor: Offsets,
+    kind: int,
+    width: int,
+    dictionary: Bytes,
+    codes: Codes,
+    valid: Bytes,
+    out: Bytes,
+) -> int:
+    """Read a row for each byte of `valid`, and its value of `width` bytes into `out`.
+
+    Returns how many are not null. If none is, `out` stays as it was. `codes` is room for a number
+    for each row; it is `out` itself for the kind CODES, where `width` is that of an entry.
+    """
+    count = _read_levels(page, cursor, codes, valid)
+    start, end, skip = get(cursor, START), get(cursor, END), get(cursor, VALUES)
+    put(cursor, ROWS, get(cursor, ROWS) + len(valid))
+    put(cursor, VALUES, skip + count)
+    if count <= 0:
+        return count
+    if kind == FIXED and start + width * (skip + count) <= end:
+        copy(out, 0, page, start + width * skip, width * count)
+    elif kind == BITS and start + (skip + count + 7 >> 3) <= end:
+        for i in range(count):
+            put(out, i, get(page, start + (skip + i >> 3)) >> (skip + i & 7) & 1)
+    elif kind == STRINGS:
+        put(cursor, STRING, find_text(page, get(cursor, STRING), end, count, out))
+        if get(cursor, STRING) < 0:
+            return -1
+    elif kind in (BIT_RUNS, LOOKED_UP, CODES):
+        bits, start = (1, start + 4) if kind == BIT_RUNS else (get(page, start), start + 1)
+        greatest = _decode_hybrid(page, start, end, bits, skip, count, codes) if bits <= 32 else -1
+        if not 0 <= greatest * width < len(dictionary):
+            return -1
+        if kind != CODES:
+            look_up(dictionary, width, codes, count, out)
+    else:
+        return -1
+    if count < len(valid):
+        _spread(out, 4 if kind == CODES else width, count, valid)
+    return count
 
 
 @kernel
@@ -142,7 +218,7 @@ def _run_at(codes: Codes, start: int) -> int:
 
 @kernel
 def encode_hybrid(codes: Codes, bits: int, out: Bytes, position: int) -> int:
-    """The reverse of `decode_hybrid`, for up to 16 `bits`. Returns where it ends."""
+    """The reverse of `_decode_hybrid`, for up to 16 `bits`. Returns where it ends."""
     count, i, header, groups = len(codes), 0, 0, 0
     while i < count:
         run = _run_at(codes, i)
@@ -269,16 +345,16 @@ def _word_at(text: Bytes, length: int, depth: int) -> int:
 
 
 @kernel
-def text_bounds(spans: Offsets) -> tuple[int, int, int]:
-    """Which of one or more strings is the least and which the greatest, and the size of all.
+def text_bounds(spans: Offsets) -> tuple[int, int, int, int]:
+    """Of one or more strings: the least, the greatest, the size of all, and the bytes all share.
 
     Most are seen to lie between the two from the word after the `depth` bytes that those share.
     """
-    least = greatest = size = depth = high = low = 0
+    least = greatest = size = depth = high = low = low_length = 0
+    low_text = bytes_at(get(spans, 0), get(spans, 1) + 8)
     for i in range(len(spans) >> 1):
-        length, low_length = get(spans, 2 * i + 1), get(spans, 2 * least + 1)
+        length = get(spans, 2 * i + 1)
         text = bytes_at(get(spans, 2 * i), length + 8)
-        low_text = bytes_at(get(spans, 2 * least), low_length + 8)
         size += length
         is_alike = shared_length(text, 0, low_text, 0, min(depth, length)) == depth
         if is_alike and low < _word_at(text, length, depth) < high:
@@ -292,7 +368,7 @@ def text_bounds(spans: Offsets) -> tuple[int, int, int]:
         high_text = bytes_at(get(spans, 2 * greatest), high_length + 8)
         depth = shared_length(low_text, 0, high_text, 0, min(low_length, high_length))
         low, high = _word_at(low_text, low_length, depth), _word_at(high_text, high_length, depth)
-    return least, greatest, size
+    return least, greatest, size, depth
 
 
 @inline
@@ -304,28 +380,65 @@ def _compare_spans(spans: Offsets, i: int, other: int) -> int:
 
 
 @kernel
-def snappy_integers(page: Bytes, start: int, width: int, seen: Codes, out: Bytes) -> int:
-    """Write a page as Snappy, with no search. Returns its size.
+def snappy_integers(values: Bytes, width: int, seen: Offsets, out: Bytes, position: int) -> int:
+    """Write all but the first of some integers as Snappy, with no search. Returns where they end.
 
-    The bytes before `start` are left as they are. From there on, integers of 8 bytes each differ
-    from the one before only in their `width` low bytes, 2 to 4. Each becomes a literal, and a copy
-    of its high bytes. `seen` is room for the last place of each value of the highest byte that
-    differs, as that one may be copied too.
+    They have 8 bytes each, and differ only in their `width` low bytes, 2 to 4. Each becomes a
+    literal, and a copy of its high bytes. `seen` is room for the last place of each value of the
+    highest byte that differs, as that one may be copied too.
     """
-    position = _write_varint(out, 0, len(page))
-    store8(out, position, 63 << 2 | start - 1 << 8)
-    copy(out, position + 5, page, 0, start)
-    position += 5 + start
     for byte in range(256):
         put(seen, byte, -_NEAR)
-    for at in range(start, len(page), 8):
-        value = load8(page, at)
+    for at in range(8, len(values), 8):
+        value = load8(values, at)
         byte = value >> 8 * width - 8 & 0xFF
         is_near = at - get(seen, byte) < _NEAR
         distance, literal = choose(is_near, at - get(seen, byte), 8), width - is_near
         put(seen, byte, at)
+        tag = 1 | 4 - literal << 2 | distance >> 8 << 5 | (distance & 0xFF) << 8
         store8(out, position, literal - 1 << 2 | value << 8)
-        tag = 1 | 4 - literal << 2 | distance >> 8 << 5
-        store4(out, position + 1 + literal, tag | (distance & 0xFF) << 8)
+        store4(out, position + 1 + literal, tag)
         position += literal + 3
+    return position
+
+
+@inline
+def _literal_tag(out: Bytes, position: int, length: int) -> int:
+    """Write what precedes so many bytes, if they are any. Returns where they go."""
+    if length > _SHORT_LITERAL:
+        store8(out, position, 63 << 2 | length - 1 << 8)
+        return position + 5
+    put(out, position, length - 1 << 2)
+    return position + (length > 0)
+
+
+@kernel
+def snappy_text(spans: Offsets, depth: int, seen: Offsets, out: Bytes, position: int) -> int:
+    """Write strings, each after its length, as Snappy with no search. Returns where they end.
+
+    All share their first `depth` bytes. Each copies its length and start from the last that had
+    the same length and two more bytes alike. `seen` is room for a hash table of those: each one's
+    address, and its length and place in the page.
+    """
+    for slot in range(1, len(seen), 2):
+        put(seen, slot, -1)
+    place = 0
+    for i in range(0, len(spans), 2):
+        address, length = get(spans, i), get(spans, i + 1)
+        text = bytes_at(address, length + 8)
+        after = load4(text, depth) & (1 << 8 * min(length - depth, 2)) - 1
+        slot = 2 * (shift_right(_mixed(after | length << 16), 32) * len(seen) >> 33)
+        other, distance = get(seen, slot), (place | length << 32) - get(seen, slot + 1)
+        if get(seen, slot + 1) >> 32 == length and distance < _FAR:
+            most = min(length, _LONGEST_COPY - 4)
+            shared = shared_length(text, 0, bytes_at(other, length + 8), 0, most)
+            store4(out, position, 2 | shared + 3 << 2 | distance << 8)
+            position = _literal_tag(out, position + 3, length - shared)
+        else:
+            shared, position = 0, _literal_tag(out, position, 4 + length) + 4
+            store4(out, position - 4, length)
+        put(seen, slot, address)
+        put(seen, slot + 1, place | length << 32)
+        copy_text(out, position, address + shared, length - shared)
+        position, place = position + length - shared, place + 4 + length
     return position

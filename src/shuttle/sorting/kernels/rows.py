@@ -22,6 +22,7 @@ from shuttle.kernels.intrinsics import (
     load8,
     minus,
     plus,
+    prefetch,
     put,
     shift_right,
     store4,
@@ -38,6 +39,7 @@ NULLS = 4  # where a row's null bits start, after its size
 KEY_CODES = 4  # that a narrow key keeps for nulls and for integers out of its range
 
 BLOCK = 64  # rows that stay in the first cache while each column is moved
+AHEAD = 1024  # bytes that are fetched early, where each item says where the next one is
 _SHORT = 64  # bytes that are copied with no regard to a string's length
 
 
@@ -45,13 +47,14 @@ _SHORT = 64  # bytes that are copied with no regard to a string's length
 def move(target: Bytes, to: int, source: Bytes, start: int, width: int) -> None:
     """`copy`, with no call for the usual widths."""
     if width == 8:
-        copy(target, to, source, start, 8)
+        store8(target, to, load8(source, start))
     elif width == 4:
-        copy(target, to, source, start, 4)
+        store4(target, to, load4(source, start))
     elif width == 16:
-        copy(target, to, source, start, 16)
+        store8(target, to, load8(source, start))
+        store8(target, to + 8, load8(source, start + 8))
     elif width == 1:
-        copy(target, to, source, start, 1)
+        put(target, to, get(source, start))
     else:
         copy(target, to, source, start, width)
 
@@ -59,10 +62,10 @@ def move(target: Bytes, to: int, source: Bytes, start: int, width: int) -> None:
 @inline
 def copy_text(target: Bytes, to: int, address: int, length: int) -> None:
     """Copy a string, and perhaps some bytes after it."""
-    if length <= _SHORT:
-        copy(target, to, bytes_at(address, _SHORT), 0, _SHORT)
-    else:
-        copy(target, to, bytes_at(address, length), 0, length)
+    # With an `else`, the compiler would make one call of the two copies.
+    copy(target, to, bytes_at(address, _SHORT), 0, _SHORT)
+    if length > _SHORT:
+        copy(target, to + _SHORT, bytes_at(address, length), _SHORT, length - _SHORT)
 
 
 @inline
@@ -105,6 +108,7 @@ def find_sized_rows(data: Bytes, end: int, starts: Offsets) -> int:
     count = position = 0
     put(starts, 0, 0)
     while position < end:
+        prefetch(data, position + AHEAD)
         position += load4(data, position)
         count += 1
         put(starts, count, position)
@@ -197,7 +201,14 @@ def columns_to_rows(
             base, width = get(table, line + BASE), get(table, line + WIDTH)
             address, valid = get(table, line + VALUES), get(table, line + VALID)
             values, ones = bytes_at(address, count * width), _ones(min(slot_width, 8))
-            if get(table, line + KIND) == NARROW:
+            # The processor follows only a few columns by itself.
+            for at in range(0, 0 if get(table, line + CODES) else BLOCK * width, 64):
+                prefetch(values, block.stop * width + at)
+            if get(table, line + KIND) == NARROW and slot + 8 <= head:  # later slots follow
+                for row in block:
+                    code = _distance(signed_at(values, width, row), base, ones)
+                    store8(rows, get(starts, row) + slot, code)
+            elif get(table, line + KIND) == NARROW:
                 for row in block:
                     code = _distance(signed_at(values, width, row), base, ones)
                     _set_slot(rows, get(starts, row) + slot, ones, code)

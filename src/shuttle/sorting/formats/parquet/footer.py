@@ -103,6 +103,15 @@ class Footer:
         self.sizes: list[int] = self._groups[:, 2, VALUE].tolist()
         self.rows: list[int] = self._groups[:, 3, VALUE].tolist()
 
+    @property
+    def total_rows(self) -> int:
+        return int(self._total[VALUE])
+
+    @functools.cached_property
+    def description(self) -> bytes:
+        """This footer with no rows, which the files of one table mostly share."""
+        return self.with_groups([], 0)
+
     def _counted(self, found: Sequence[int]) -> int:
         if not 0 <= found[VALUE] <= found[END] - found[0]:
             raise UnreadableError("its metadata makes no sense")
@@ -249,9 +258,11 @@ def footer_of(file: bytes | memoryview) -> Footer:
 
 
 def varint(value: int) -> bytes:
-    if value < 0x80:
+    if value < 1 << 7:
         return b"%c" % value
-    return b"%c%b" % (value & 0x7F | 0x80, varint(value >> 7))
+    if value < 1 << 14:
+        return b"%c%c" % (value & 0x7F | 0x80, value >> 7)
+    return b"%c%c%b" % (value & 0x7F | 0x80, value >> 7 & 0x7F | 0x80, varint(value >> 14))
 
 
 def number(value: int) -> bytes:

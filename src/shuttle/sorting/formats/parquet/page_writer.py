@@ -1,7 +1,7 @@
 """Writing the pages of columns that are not nested: plain, or by dictionary."""
 
 import ctypes
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -17,6 +17,7 @@ from shuttle.sorting.formats.parquet.footer import (
     binary,
     items,
     number,
+    varint,
 )
 from shuttle.sorting.formats.parquet.pages import (
     CODECS,
@@ -27,7 +28,6 @@ from shuttle.sorting.formats.parquet.pages import (
     RLE,
     SNAPPY,
     FlatColumn,
-    all_valid,
 )
 from shuttle.sorting.formats.parquet.rows import (
     NO_CODES,
@@ -42,8 +42,12 @@ from shuttle.sorting.kernels.pages import ENTRIES, TEXT_SIZE
 from shuttle.sorting.kernels.rows import Codes
 
 _HEADER_ROOM = 40
-_MOST_SKIMMED = 16  # pages, after which one is compressed in full to see what that gains
-_SKIMMED_GROWTH = 1.05
+# A page is "skimmed" if it is written as Snappy with no search, which takes a fifth of the time.
+_MOST_SKIMMED = 16  # pages, after which the search is tried again to see what it gains
+_SEARCHED = 32 * KIB  # of a large page, to see that
+_PAGE_GROWTH, _FILE_GROWTH = 1.25, 0.04  # the most that skimming may cost
+_LEAST_SKIMMED = 4 * KIB
+_SEEN = 4096  # numbers in the hash table of a skimmed page
 _PROBE = 2048  # values, of which some must repeat for a dictionary to be tried
 _LONGEST_BOUND = 4 * KIB  # of a string in the statistics, as in Arrow
 
@@ -94,14 +98,30 @@ class _Dictionary:
         )
 
 
+class _Page(NamedTuple):
+    """A page of `size` bytes: its `head`, and then a `body` of bytes or of spans of text.
+
+    Strings share their first `alike` bytes, and integers of 8 bytes their last.
+    """
+
+    head: bytes
+    body: Values
+    size: int
+    alike: int = 0
+
+
 class PageCompressor:
-    """Compresses pages with a codec of `CODECS`, and holds the buffers of one file's writers."""
+    """Compresses pages with a codec of `CODECS`, and holds the buffers of one file's writers.
+
+    `spare` is how many bytes skimming may still add to the file.
+    """
 
     def __init__(self, name: str) -> None:
-        self.codec, self.scratch = CODECS[name], Scratch()
+        self.codec, self.scratch, self.spare = CODECS[name], Scratch(), 0.0
         self._arrow = pa.Codec("lz4_raw" if name == "lz4" else name) if self.codec else None
         # Pages go end to end into large buffers, as faulting in a small one for each is slow.
         self._room, self._next_size = np.empty(0, np.uint8), 64 * KIB
+        self._seen = np.empty(_SEEN, np.int64)
 
     def room(self, size: int) -> Bytes:
         """Where to put the next page, of up to `size` bytes."""
@@ -110,16 +130,44 @@ class PageCompressor:
             self._next_size = min(4 * self._next_size, 16 * MIB)
         return self._room[_HEADER_ROOM:]
 
-    def compress(self, page: Bytes) -> int:
+    def compress(self, page: _Page) -> int:
         """Put a page in the room. Returns its size there."""
-        body = np.frombuffer(self._arrow.compress(page.data), np.uint8) if self._arrow else page
+        body = self._joined(page)
+        body = np.frombuffer(self._arrow.compress(body.data), np.uint8) if self._arrow else body
         self.room(len(body))[: len(body)] = body
         return len(body)
 
-    def skim(self, page: Bytes, start: int, width: int) -> int:
-        """`compress` by `snappy_integers`."""
-        seen = self.scratch.take("seen", 256, np.int32)
-        return kernels.snappy_integers(page, start, width, seen, self.room(len(page) + SLACK))
+    def ratio(self, page: _Page) -> float:
+        """To what share of its size the start of a large page is compressed."""
+        assert self._arrow is not None
+        body = page.body[: len(page.body) * _SEARCHED // page.size + 1]
+        size = len(body) if body.ndim == 1 else int(body[:, 1].sum()) + 4 * len(body)
+        return len(self._arrow.compress(self._joined(_Page(b"", body, size)).data)) / size
+
+    def _joined(self, page: _Page) -> Bytes:
+        head, body, size, _ = page
+        whole = self.scratch.take("page", size, np.uint8)
+        whole.data[: len(head)] = head
+        if body.ndim == 1:
+            whole[len(head) : size] = body
+        else:
+            kernels.gather_text(body.reshape(-1), whole, len(head), NO_OFFSETS)
+        return whole[:size]
+
+    def skim(self, page: _Page) -> int:
+        """`compress` as Snappy, with no search."""
+        head, body, size, alike = page
+        is_text = body.ndim > 1
+        kept = 0 if is_text else 8 if alike else len(body)  # the body's share of the first literal
+        start = varint(size)
+        if literal := len(head) + kept:
+            start += b"\xfc%b%b" % ((literal - 1).to_bytes(4, "little"), head)
+        room, end = self.room(size + 5 * len(body) * is_text + SLACK), len(start) + kept
+        room.data[: len(start)] = start
+        if is_text:
+            return kernels.snappy_text(body.reshape(-1), alike, self._seen, room, end)
+        room[len(start) : end] = body[:kept]
+        return kernels.snappy_integers(body, 8 - alike, self._seen, room, end) if alike else end
 
     def take(self, header: bytes, size: int) -> Bytes:
         """The page that is in the room, after its header."""
@@ -134,10 +182,9 @@ class PageWriter:
     def __init__(self, column: FlatColumn, compressor: PageCompressor, memory: int) -> None:
         self._column, self._compressor, self._memory = column, compressor, memory
         self._tries_dictionary = column.leaf.physical != BOOLEAN
-        self._ratio, self._skimmed = (
-            0.0,
-            0,
-        )  # of the last page that was compressed in full; pages since
+        # The shares of their size to which pages were last compressed and skimmed, or else 0.
+        self._ratio = self._skimmed_ratio = 0.0
+        self._age = 0  # of those, in pages
         self._begin()
 
     def _begin(self) -> None:
@@ -162,29 +209,25 @@ class PageWriter:
             out = scratch.take("levels", rows, np.uint8)
             levels = out[: kernels.encode_hybrid(valid.astype(np.int32), 1, out, 0)].tobytes()
         elif self._column.leaf.optional:
-            levels = all_valid(rows)
+            levels = varint(rows << 1) + b"\1"  # one run
         levels = levels and len(levels).to_bytes(4, "little") + levels
 
-        codes = scratch.take("codes", data.rows, np.int32)[: data.rows]
-        if is_coded := bool(data.rows) and self._code(data, codes):
-            assert self._dictionary is not None
+        codes = None if self._is_plain else scratch.take("codes", data.rows, np.int32)[: data.rows]
+        if is_coded := codes is not None and bool(data.rows) and self._code(data, codes):
+            assert self._dictionary is not None and codes is not None
             bits = max(int(self._dictionary.state[ENTRIES] - 1).bit_length(), 1)
-            start, width = levels + bytes([bits]), 8
-            page = scratch.take("page", len(start) + 3 * len(codes), np.uint8)
-            page.data[: len(start)] = start
-            page = page[: kernels.encode_hybrid(codes, bits, page, len(start))]
+            body = scratch.take("coded", 3 * len(codes), np.uint8)
+            body = body[: kernels.encode_hybrid(codes, bits, body, 0)]
+            page = _Page(b"%b%c" % (levels, bits), body, len(levels) + 1 + len(body))
             self._coded_pages += 1
         else:
-            page, width = self._plain(levels, data.expanded())
+            page = self._plain(levels, data.expanded())
         # The page's rows, the encoding of its values, and those of its two kinds of level.
-        own = b"\x2c\x15%b\x15%b\x15\x06\x15\x06" % (number(rows), number(CODED * is_coded))
-        stored = self._compress(page, len(levels), width)
-        self._pages.append(self._page(DATA_PAGE, len(page), stored, own))
+        own = b"\x2c\x15%b\x15%c\x15\x06\x15\x06" % (number(rows), 2 * CODED * is_coded)
+        self._pages.append(self._page(DATA_PAGE, page.size, self._compress(page), own))
 
     def _code(self, data: ColumnData, codes: Codes) -> bool:
         """Whether the dictionary took the rows. Once it fails, all later pages are plain."""
-        if self._is_plain:
-            return False
         dictionary = self._dictionary or _Dictionary(self._column.dtype, self._memory, len(codes))
         before, probe = dictionary.state.copy(), codes[:_PROBE]
         if self._dictionary is None:
@@ -198,47 +241,44 @@ class PageWriter:
         self._is_plain, self._ratio = True, 0
         return False
 
-    def _plain(self, levels: bytes, values: Values) -> tuple[Bytes, int]:
-        """A page of values, whose bounds this notes; and in how many low bytes integers differ."""
-        scratch, width = self._compressor.scratch, 8
-        if values.ndim == 1:
-            body, start = self._column.encoded(values), len(levels)
-            page = scratch.take("page", start + len(body), np.uint8)
-            page[start : (end := start + len(body))] = body
-            if len(values) and values.dtype.kind == "f":
-                self._bounds += values.min(), values.max()
-            elif len(values):
-                self._bounds += (low := int(values.min())), (high := int(values.max()))
-                if self._column.leaf.physical == footer.INT64 and low ^ high >= 0:
-                    width = max((low ^ high).bit_length() + 7 >> 3, 2)
-        else:
-            spans, size = values.reshape(-1), 0
-            if len(values):
-                *places, size = kernels.text_bounds(spans)
-                for address, length in map(values.__getitem__, places):
-                    self._bounds.append(
-                        ctypes.string_at(int(address), min(length, _LONGEST_BOUND + 1))
-                    )
-            page = scratch.take("page", len(levels) + size + 4 * len(values), np.uint8)
-            end = kernels.gather_text(spans, page, len(levels), NO_OFFSETS)
-        page.data[: len(levels)] = levels
-        return page[:end], width
+    def _plain(self, levels: bytes, values: Values) -> _Page:
+        """A page of values, whose bounds this notes."""
+        if not len(values):
+            return _Page(levels, raw(values), len(levels))
+        if values.ndim > 1:
+            *places, size, alike = kernels.text_bounds(values.reshape(-1))
+            for address, length in (values[place].tolist() for place in places):
+                self._bounds.append(ctypes.string_at(address, min(length, _LONGEST_BOUND + 1)))
+            return _Page(levels, values, len(levels) + size + 4 * len(values), alike)
+        body, alike = self._column.encoded(values), 0
+        low, high = np.minimum.reduce(values).item(), np.maximum.reduce(values).item()
+        self._bounds += low, high
+        if self._column.leaf.physical == footer.INT64 and 0 <= low ^ high < 1 << 32:
+            alike = 8 - max((low ^ high).bit_length() + 7 >> 3, 2)
+        return _Page(levels, body, len(levels) + len(body), alike)
 
-    def _compress(self, page: Bytes, first: int, width: int) -> int:
-        """Snappy's search takes most of the time, and is left out while it gains little.
-
-        Integers that differ in `width` low bytes follow the `first` one.
-        """
-        compressor, most = self._compressor, _SKIMMED_GROWTH * self._ratio * len(page)
-        start = first + 8 if width <= 4 else len(page)
-        least = start + (len(page) - start) * (width + 2) // 8
-        self._skimmed += 1
-        may_do = compressor.codec == SNAPPY and self._skimmed < _MOST_SKIMMED and 0 < least <= most
-        if may_do and (size := compressor.skim(page, start, width)) <= most:
-            return size
-        size = compressor.compress(page)
-        self._ratio, self._skimmed = size / max(len(page), 1), 0
-        return size
+    def _compress(self, page: _Page) -> int:
+        """Snappy's search takes most of the time, and is left out while it gains little."""
+        compressor, size = self._compressor, page.size
+        if compressor.codec != SNAPPY or not _LEAST_SKIMMED <= size < 1 << 31:
+            return compressor.compress(page)
+        self._age += 1
+        if not self._ratio or self._age >= _MOST_SKIMMED:
+            is_large = size > 2 * _SEARCHED and len(page.body)
+            self._ratio = compressor.ratio(page) if is_large else 0
+            self._skimmed_ratio = self._age = 0
+        usual = self._ratio * size
+        most = min(_PAGE_GROWTH * usual, usual + _FILE_GROWTH * usual + compressor.spare)
+        if self._skimmed_ratio * size < most:
+            stored = compressor.skim(page)
+            self._skimmed_ratio = stored / size
+            if stored <= most:
+                compressor.spare += (1 + _FILE_GROWTH) * usual - max(stored, usual)
+                return stored
+        stored = compressor.compress(page)
+        compressor.spare += _FILE_GROWTH * stored
+        self._ratio = stored / size
+        return stored
 
     def _page(self, kind: int, size: int, stored: int, own: bytes) -> Bytes:
         header = b"\x15%b\x15%b\x15%b%b\0\0" % (number(kind), number(size), number(stored), own)
@@ -255,8 +295,8 @@ class PageWriter:
         if self._dictionary is not None:
             words = self._dictionary.values()
             own = b"\x4c\x15%b\x15\0" % number(len(words))
-            page, _ = self._plain(b"", words)
-            page = self._page(DICTIONARY_PAGE, len(page), self._compressor.compress(page), own)
+            plain = self._plain(b"", words)
+            page = self._page(DICTIONARY_PAGE, plain.size, self._compressor.compress(plain), own)
             pages, first, counts = (
                 [page, *pages],
                 len(page),

@@ -5,12 +5,13 @@ codes as codes, and it can begin in the middle of a row group.
 """
 
 import zlib
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shuttle.kernels.jit import Bytes
+from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import KIB, MIB
 from shuttle.sorting.formats.parquet import footer
@@ -25,17 +26,9 @@ from shuttle.sorting.formats.parquet.footer import (
     UnreadableError,
     varint,
 )
-from shuttle.sorting.formats.parquet.rows import (
-    ColumnData,
-    Values,
-    empty_strings,
-    joined,
-    raw,
-    resized,
-    width_of,
-)
+from shuttle.sorting.formats.parquet.rows import ColumnData, Values, empty_strings, raw, resized
 from shuttle.sorting.kernels import pages as kernels
-from shuttle.sorting.kernels.rows import Codes
+from shuttle.sorting.kernels.pages import BIT_RUNS, BITS, CODES, FIXED, LOOKED_UP, STRINGS
 from shuttle.sorting.kernels.thrift import END, VALUE
 from shuttle.storage import Source
 
@@ -44,7 +37,14 @@ _NONE, SNAPPY, _GZIP, _ZSTD = 0, 1, 2, 6
 DATA_PAGE, DICTIONARY_PAGE, _DATA_PAGE_2 = 0, 2, 3
 PLAIN, _OLD_CODED, RLE, _OLD_LEVELS, CODED = 0, 2, 3, 4, 8  # encodings
 _KNOWN_ENCODINGS = sum(1 << each for each in (PLAIN, _OLD_CODED, RLE, _OLD_LEVELS, CODED))
-_WIDTHS = {footer.INT32: 4, footer.INT64: 8, INT96: 12, footer.FLOAT: 4, footer.DOUBLE: 8}
+_WIDTHS = {
+    BOOLEAN: 1,
+    footer.INT32: 4,
+    footer.INT64: 8,
+    INT96: 12,
+    footer.FLOAT: 4,
+    footer.DOUBLE: 8,
+}
 _INT96 = np.dtype([("nanoseconds", "i8"), ("day", "i4")])
 _DAY, _JULIAN_1970 = 86_400 * 10**9, 2_440_588
 _HEADER = ThriftQuery(
@@ -65,7 +65,10 @@ _HEADER = ThriftQuery(
 )
 
 _LARGEST_DROPPED = 4 * MIB  # decompressing a larger page again for each batch would take too long
+_SMALL_CHUNK = 256 * KIB  # is read whole, with its neighbours
 _SLACK = np.zeros(SLACK, np.uint8)
+_FLAGS = np.array([0, 1], np.uint8)  # the dictionary of booleans that are stored in runs
+_ARROW_SNAPPY = pa.Codec("snappy")  # has no state, so threads can share it
 
 
 class FlatColumn(NamedTuple):
@@ -139,63 +142,150 @@ class _PageHeader(NamedTuple):
     is_compressed: bool
 
 
-class _DataPage(NamedTuple):
-    """`levels` is None if no value is null. The values are `data[start:end]`."""
+class ChunkSource:
+    """Reads the bytes of some column chunks for one thread: small neighbours in one call."""
 
-    levels: Bytes | None
-    data: Bytes
-    start: int
-    end: int
+    def __init__(self, source: Source, chunks: Iterable[ColumnChunk]) -> None:
+        self.source, self.ahead = source, MIB // 2 if source.location.is_local else 4 * MIB
+        self._ends: dict[int, int] = {}  # of each stretch of small chunks, by each one's start
+        for start, end in sorted(((each.start, each.end) for each in chunks), reverse=True):
+            if not 0 <= start <= end <= source.size:
+                raise UnreadableError
+            if end - start <= _SMALL_CHUNK:
+                self._ends[start] = max(self._ends.get(end, end), self._ends.get(start, 0))
+        self._window, self._start = _SLACK, 0
+
+    def whole(self, chunk: ColumnChunk) -> Bytes:
+        """A small chunk with slack, in memory of its own."""
+        at, size = chunk.start - self._start, chunk.end - chunk.start + SLACK
+        if at < 0 or at + size > len(self._window):
+            length = min(self._ends[chunk.start] - chunk.start, self.ahead)
+            self._window, self._start, at = (
+                self.read(chunk.start, length, _SLACK[:0]),
+                chunk.start,
+                0,
+            )
+        return self._window[at : at + size].copy()
+
+    def read(self, start: int, size: int, known: Bytes) -> Bytes:
+        """New bytes with slack, of which the first are `known`."""
+        data = np.empty(size + SLACK, np.uint8)
+        data[: len(known)] = known
+        self.source.read_into(start + len(known), data[len(known) : size].data)
+        return data
 
 
 class PageReader:
     """Reads a column chunk in order. Between reads it holds `memory` bytes, or one large page."""
 
-    def __init__(self, source: Source, column: FlatColumn, chunk: ColumnChunk, memory: int) -> None:
-        if not 0 <= chunk.start <= chunk.end <= source.size:
-            raise UnreadableError
+    __slots__ = (  # there may be ten thousand
+        "_chunk",
+        "_column",
+        "_cursor",
+        "_dictionary",
+        "_dictionary_header",
+        "_dictionary_size",
+        "_header",
+        "_left",
+        "_memory",
+        "_next",
+        "_page",
+        "_source",
+        "_window",
+        "_window_start",
+    )
+
+    def __init__(
+        self, source: ChunkSource, column: FlatColumn, chunk: ColumnChunk, memory: int
+    ) -> None:
         self._source, self._chunk, self._column, self._memory = source, chunk, column, memory
-        self._ahead = min(max(memory // 2, 64 * KIB), MIB if source.location.is_local else 4 * MIB)
         self._window, self._window_start = _SLACK, 0
         self._next = chunk.start  # where the next page's header is
         self._dictionary_header: _PageHeader | None = None
         self._dictionary: ColumnData | None = None
-        self._page: _DataPage | None = None
-        self._page_size = self._dictionary_size = 0
-        # Of this page: the rows that are left, and the values and bytes of text that were taken.
-        self._left = self._taken = self._text_taken = 0
+        self._page: Bytes | None = None
+        self._cursor: Offsets | None = None
+        self._left = self._dictionary_size = 0  # the rows that are left in this page
 
     def skip(self, count: int) -> None:
         while count:
             if not self._left:
                 self._turn_page(ahead=KIB)
-            step = self._left if count >= self._left else min(count, 1 << 16)
-            if step < self._left:
-                self._decode(step)
-            self._left, count = self._left - step, count - step
+            if count >= self._left:
+                self._left, count = 0, count - self._left
+            else:
+                count -= self.read(min(count, 1 << 16)).rows
 
     def read(self, count: int) -> ColumnData:
-        parts = []
-        while count:
-            if not self._left:
-                self._turn_page(self._ahead)
-            step = min(count, self._left)
-            parts.append(self._decode(step))
-            self._left, count = self._left - step, count - step
-        data, held = joined(parts), self._page_size + self._dictionary_size
-        if self._memory < held + len(self._window) and held <= _LARGEST_DROPPED:
+        if not self._left:
+            self._turn_page(self._ahead)
+        data = self._text(count) if self._column.dtype is None else self._numbers(count)
+        held = self._dictionary_size + (0 if self._page is None else len(self._page))
+        is_done = not self._left and self._next == self._chunk.end
+        is_over = self._memory < held + len(self._window) and held <= _LARGEST_DROPPED
+        if is_done or is_over:
             self._window, self._page, self._dictionary = _SLACK, None, None
-            return data.copied()
-        return data
+        return data.copied() if is_over and self._column.dtype is None else data
+
+    def _numbers(self, count: int) -> ColumnData:
+        width, done, filled = self._column.width, 0, 0
+        out, valid = np.empty(count * width + SLACK, np.uint8), np.empty(count, np.uint8)
+        while done < count:
+            rows, own = self._next_rows(count - done), out[done * width :]
+            found = self._decode(self._kind(), width, valid[done : done + rows], own)
+            if not found:
+                own[: rows * width] = 0
+            done, filled = done + rows, filled + found
+        return ColumnData(self._column.decoded(out, count), valid if filled < count else None)
+
+    def _text(self, count: int) -> ColumnData:
+        """Codes, if all the pages have them."""
+        codes, valid = np.empty(count, np.int32), np.empty(count, np.uint8)
+        spans, owners, done, filled = None, list[object](), 0, 0
+        while done < count:
+            rows, kind = self._next_rows(count - done), self._kind()
+            own = slice(done, done + rows)
+            if spans is None and kind == LOOKED_UP and len(self._words().values):
+                if not (found := self._decode(CODES, 16, valid[own], raw(codes[own]))):
+                    codes[own] = 0
+            else:
+                if spans is None:
+                    spans = np.empty((count, 2), np.int64)
+                    if done:
+                        kernels.look_up(raw(self._words().values), 16, codes, done, raw(spans))
+                if not (found := self._decode(kind, 16, valid[own], raw(spans[own]))):
+                    spans[own] = empty_strings(1)
+                owners.append(self._page)
+            done, filled = done + rows, filled + found
+        mask = valid if filled < count else None
+        if spans is None:
+            return self._words()._replace(valid=mask, codes=codes)
+        if mask is not None:
+            spans[:, 1] *= mask
+        return ColumnData(spans, mask, None, (owners, self._dictionary))
+
+    @property
+    def _ahead(self) -> int:
+        return min(max(self._memory // 2, 64 * KIB), self._source.ahead)
+
+    def _next_rows(self, most: int) -> int:
+        if not self._left:
+            self._turn_page(self._ahead)
+        return min(most, self._left)
 
     def _bytes(self, start: int, size: int, ahead: int) -> Bytes:
         """From `start` on: `size` bytes or more, unless the chunk ends, and then slack."""
-        at, size = start - self._window_start, min(size, self._chunk.end - start)
-        if at < 0 or at + size + SLACK > len(self._window):
-            size = min(max(size, ahead), self._chunk.end - start)
-            self._window, self._window_start, at = np.empty(size + SLACK, np.uint8), start, 0
-            self._source.read_into(start, self._window[:size].data)
-        return self._window[at:]
+        chunk = self._chunk
+        at, size = start - self._window_start, min(size, chunk.end - start)
+        if at >= 0 and at + size + SLACK <= len(self._window):
+            return self._window[at:]
+        if chunk.end - chunk.start <= _SMALL_CHUNK:
+            self._window, self._window_start = self._source.whole(chunk), chunk.start
+        else:
+            known = self._window[at:-SLACK] if at >= 0 else _SLACK[:0]
+            size = min(max(size + KIB, ahead), chunk.end - start)  # with the next header
+            self._window, self._window_start = self._source.read(start, size, known), start
+        return self._window[start - self._window_start :]
 
     def _turn_page(self, ahead: int) -> None:
         while not self._left:
@@ -221,7 +311,7 @@ class PageReader:
                 self._left = count_2
             else:
                 raise UnreadableError
-        self._page, self._taken, self._text_taken = None, 0, 0
+        self._page = self._cursor = None
 
     def _load(self, header: _PageHeader) -> Bytes:
         """A page's bytes, decompressed, with slack."""
@@ -240,85 +330,53 @@ class PageReader:
             return body
         return np.concatenate([stored[:levels], body[: header.size - levels], _SLACK])
 
-    def _open(self) -> _DataPage:
-        data, length = self._load(self._header), self._header.levels
-        start, end, levels = max(length, 0), len(data) - SLACK, None
+    def _kind(self) -> int:
+        encoding, is_boolean = self._header.encoding, self._column.leaf.physical == BOOLEAN
+        if encoding == PLAIN:
+            return STRINGS if self._column.dtype is None else BITS if is_boolean else FIXED
+        if encoding not in ((RLE,) if is_boolean else (CODED, _OLD_CODED)):
+            raise UnreadableError
+        return BIT_RUNS if is_boolean else LOOKED_UP
+
+    def _decode(self, kind: int, width: int, valid: Bytes, out: Bytes) -> int:
+        """`read_page`, for the next rows of this page."""
+        if self._page is None:
+            self._page = self._load(self._header)
+        if self._cursor is None:
+            self._cursor = self._first_cursor(self._page)
+        words = raw(self._words().values) if kind >= LOOKED_UP else _FLAGS
+        codes = out.view(np.int32) if kind == CODES else np.empty(len(valid), np.int32)
+        count = kernels.read_page(self._page, self._cursor, kind, width, words, codes, valid, out)
+        if count < 0:
+            raise UnreadableError
+        self._left -= len(valid)
+        return count
+
+    def _first_cursor(self, page: Bytes) -> Offsets:
+        levels, start, end = -1, max(self._header.levels, 0), len(page) - SLACK
         if self._column.leaf.optional:
-            if length < 0:
-                length = int.from_bytes(data[:4].tobytes(), "little")
-                start = 4 + length
-            if start > end:
-                raise UnreadableError
-            levels, whole = (
-                data[start - length : start + SLACK],
-                all_valid(self._header.values),
-            )
-            if length == len(whole) and levels[:length].tobytes() == whole:
-                levels = None
-        self._page_size = end
-        return _DataPage(levels, data, start, end)
-
-    def _decode(self, rows: int) -> ColumnData:
-        header, page = self._header, self._page or self._open()
-        self._page, valid, count = page, None, rows
-        if page.levels is not None:
-            end = len(page.levels) - SLACK
-            valid = _codes(page.levels, 0, end, 1, header.values - self._left, rows, 2).astype("u1")
-            count = int(np.count_nonzero(valid))
-        if count and header.encoding in (CODED, _OLD_CODED):
-            words, bits = self._words(), int(page.data[page.start])
-            where = page.data, page.start + 1, page.end
-            data = words._replace(codes=_codes(*where, bits, self._taken, count, len(words.values)))
-            if self._column.dtype is not None:
-                data = ColumnData(data.expanded())
-        elif header.encoding == PLAIN or not count:
-            start = page.start + self._text_taken
-            data, end = self._plain(page.data, start, page.end, count and self._taken, count)
-            self._text_taken += end - start
-        elif header.encoding == RLE and self._column.leaf.physical == BOOLEAN:
-            flags = _codes(page.data, page.start + 4, page.end, 1, self._taken, count, 2)
-            data = ColumnData(flags.astype(np.uint8))
-        else:
+            levels = 4 * (self._header.levels < 0)
+            start = 4 + int.from_bytes(page[:4].data, "little") if levels else start
+        if start > end:
             raise UnreadableError
-        self._taken += count
-        if valid is None or count == rows:
-            return data
-        if data.codes is not None:
-            return data._replace(valid=valid, codes=_spread(data.codes, valid))
-        return data._replace(valid=valid, values=_spread(data.values, valid))
-
-    def _plain(
-        self, data: Bytes, start: int, end: int, skip: int, count: int
-    ) -> tuple[ColumnData, int]:
-        """Values after `skip` others; or text from `start`, and where that ends."""
-        column = self._column
-        bits = (
-            32
-            if column.dtype is None
-            else 1
-            if column.leaf.physical == BOOLEAN
-            else 8 * column.width
-        )
-        if bits * (count + skip * (column.dtype is not None)) > 8 * (end - start):
-            raise UnreadableError
-        if column.dtype is None:
-            spans = np.empty((count, 2), np.int64)
-            if (start := kernels.find_text(data, start, end, spans.reshape(-1))) < 0:
-                raise UnreadableError
-            return ColumnData(spans, None, None, data), start
-        stored = data[start + (skip * bits >> 3) :]
-        if bits == 1:
-            flags = np.unpackbits(stored, count=count + skip % 8, bitorder="little")
-            return ColumnData(flags[skip % 8 :]), start
-        return ColumnData(column.decoded(stored, count)), start
+        return np.array([levels, start, end, 0, 0, start])
 
     def _words(self) -> ColumnData:
+        """The dictionary: spans, or the bytes of the values as they are stored."""
         if self._dictionary is None:
             if (header := self._dictionary_header) is None:
                 raise UnreadableError
-            data = self._load(header)
-            self._dictionary = self._plain(data, 0, len(data) - SLACK, 0, header.values)[0]
-            self._dictionary_size = len(data) + self._dictionary.values.nbytes
+            data, count = self._load(header), header.values
+            size = count * (4 if self._column.dtype is None else self._column.width)
+            if size > len(data) - SLACK:
+                raise UnreadableError
+            self._dictionary, self._dictionary_size = ColumnData(data[:size]), len(data)
+            if self._column.dtype is None:
+                spans = np.empty((count, 2), np.int64)
+                if kernels.find_text(data, 0, len(data) - SLACK, count, raw(spans)) < 0:
+                    raise UnreadableError
+                self._dictionary = ColumnData(spans, None, None, data)
+                self._dictionary_size += spans.nbytes
         return self._dictionary
 
 
@@ -327,31 +385,7 @@ def _decompressed(codec: int, stored: memoryview, size: int) -> Bytes:
     if codec == _ZSTD:  # Arrow checks the size of this one alone
         return np.frombuffer(pa.decompress(stored, size, "zstd"), np.uint8)
     if codec == SNAPPY and stored[: len(said := varint(size))] == said:
-        return np.frombuffer(pa.decompress(stored, size + SLACK, "snappy"), np.uint8)
+        return np.frombuffer(_ARROW_SNAPPY.decompress(stored, size + SLACK), np.uint8)
     if codec == _GZIP and len(body := zlib.decompressobj(47).decompress(stored, size + 1)) == size:
         return np.frombuffer(body, np.uint8)
     raise UnreadableError
-
-
-def all_valid(rows: int) -> bytes:
-    """The levels of rows that have no null: one run."""
-    return varint(rows << 1) + b"\1"
-
-
-def _codes(
-    data: Bytes, start: int, end: int, bits: int, skip: int, count: int, bound: int
-) -> Codes:
-    codes = np.empty(count, np.int32)
-    if bits > 32 or not 0 <= kernels.decode_hybrid(data, start, end, bits, skip, codes) < bound:
-        raise UnreadableError
-    return codes
-
-
-def _spread(values: Values, valid: Bytes) -> Values:
-    if not len(values):
-        return empty_strings(len(valid)) if values.ndim > 1 else np.zeros(len(valid), values.dtype)
-    out = np.empty((len(valid), *values.shape[1:]), values.dtype)
-    kernels.spread(raw(values), width_of(values), valid, raw(out))
-    if values.ndim > 1:
-        out[:, 1] *= valid
-    return out

@@ -7,7 +7,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -31,6 +31,7 @@ from shuttle.sorting.formats.parquet.footer import (
     INT96,
     MAGIC,
     Footer,
+    SchemaLeaf,
     UnreadableError,
 )
 from shuttle.sorting.hive import folder_values
@@ -86,6 +87,36 @@ def footer(file: Input, *groups: int) -> pq.FileMetaData:
                     "install pyarrow 21 or later"
                 )
         return pq.read_metadata(pa.BufferReader(encoded.only(*groups)))
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a file's footer says apart from its rows. Files that say the same share the answers."""
+
+    encoded: bytes
+    file: Input = field(compare=False)
+
+    @property
+    def leaves(self) -> list[SchemaLeaf]:
+        return _leaves(self)
+
+    def schema(self, unit: str) -> pa.Schema:
+        """As Arrow reads it. `unit` is INT96's."""
+        return _schema(self, unit)
+
+
+def description(file: Input) -> Description:
+    return Description(encoded_footer(file).description, file)
+
+
+@functools.lru_cache(maxsize=16)
+def _leaves(described: Description) -> list[SchemaLeaf]:
+    return encoded_footer(described.file).leaves
+
+
+@functools.lru_cache(maxsize=16)
+def _schema(described: Description, unit: str) -> pa.Schema:
+    return open_file(described.file, unit).schema_arrow
 
 
 def open_file(
@@ -186,7 +217,7 @@ class RowGroup:
         memory: int = 8 * MIB,
     ) -> Iterator[tuple[int, list[pa.Array]]]:
         """`only` these columns of the output's `schema` as Arrow reads them, and their length."""
-        stored = open_file(self.file, unit).schema_arrow.names if only else []
+        stored = description(self.file).schema(unit).names if only else []
         places = (
             dict(zip(schema.names, sources_of(schema.names, stored), strict=True)) if only else {}
         )
@@ -247,7 +278,7 @@ class RowGroup:
             yield "ns" if fine else "us" if far else None
 
     def check_int96(self, unit: str) -> None:
-        has_any = any(leaf.physical == INT96 for leaf in encoded_footer(self.file).leaves)
+        has_any = any(leaf.physical == INT96 for leaf in description(self.file).leaves)
         if has_any and promised_unit(self.file) != unit and set(self.int96_needs()) - {unit, None}:
             raise self._no_unit()
 
@@ -301,7 +332,7 @@ def _groups(file: Input) -> list[RowGroup]:
             extent = extent if 0 <= extent[0] < extent[1] <= file.source.size else (0, 0)
             groups.append(RowGroup(file, index, first_row, rows, size // rows, extent))
             first_row += rows
-    if first_row < (total := footer(file).num_rows):
+    if first_row < (total := encoded.total_rows):
         raise InputError(
             f"{file.name} is damaged: its row groups have {first_row:,} of its {total:,} rows"
         )

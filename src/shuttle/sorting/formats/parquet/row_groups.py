@@ -30,10 +30,9 @@ from shuttle.sorting.formats.parquet.footer import (
     SchemaLeaf,
     UnreadableError,
 )
-from shuttle.sorting.formats.parquet.pages import FlatColumn, PageReader
+from shuttle.sorting.formats.parquet.pages import ChunkSource, FlatColumn, PageReader
 from shuttle.sorting.formats.parquet.reading import RowGroup
 from shuttle.sorting.formats.parquet.rows import ColumnData, Packing, RowCodec, joined
-from shuttle.sorting.inputs import Input
 from shuttle.sorting.kernels.rows import KEY_CODES
 from shuttle.storage import Source
 from shuttle.storage.prefetch import FileRange
@@ -73,10 +72,11 @@ class GroupReader:
     def flat(self, codec: RowCodec, group: RowGroup) -> dict[int, tuple[FlatColumn, ColumnChunk]]:
         """The columns whose pages are read here, and not by Arrow."""
         footer = reading.encoded_footer(group.file)
-        names, stored = _stored_columns(group.file, self.unit)
+        described = reading.description(group.file)
+        names, stored = _stored_columns(described, self.unit)
         with reading.as_input_errors(group.file):
             chunks, found = footer.chunks(group.index), {}
-        if len(chunks) != len(footer.leaves):
+        if len(chunks) != len(described.leaves):
             return {}
         for index, place in enumerate(sources_of(self.schema.names, names)):
             if place is None or (own := stored[place]) is None:
@@ -118,7 +118,8 @@ class GroupReader:
         memory, source = self.memory // len(wanted), group.stand_in or group.file.source
 
         def read(indexes: Sequence[int]) -> Iterator[list[ColumnData]]:
-            pages = {i: PageReader(source, *flat[i], memory) for i in indexes if i in flat}
+            chunks = ChunkSource(source, (flat[i][1] for i in indexes if i in flat))
+            pages = {i: PageReader(chunks, *flat[i], memory) for i in indexes if i in flat}
             for reader in pages.values() if group.skipped else ():
                 reader.skip(group.skipped)
             names = [self.schema.field(i).name for i in indexes if i not in flat]
@@ -144,7 +145,8 @@ class GroupReader:
         count = min(count, _MOST_SLICES, group.rows // _LEAST_SLICE)
         if count < 2 or not group.file.source.location.is_local:
             return [group]
-        if len(self.flat(self.codec(), group)) < len(_stored_columns(group.file, self.unit)[0]):
+        names, _ = _stored_columns(reading.description(group.file), self.unit)
+        if len(self.flat(self.codec(), group)) < len(names):
             return [group]
         ends = [group.rows * part // count for part in range(count + 1)]
         return [group.part(a, b) for a, b in itertools.pairwise(ends) if a < b]
@@ -247,10 +249,10 @@ def _is_text(kind: pa.DataType) -> bool:
 
 @functools.lru_cache(maxsize=4)
 def _stored_columns(
-    file: Input, unit: str
+    described: reading.Description, unit: str
 ) -> tuple[list[str], list[tuple[int, SchemaLeaf, pa.DataType] | None]]:
     """A file's column names, and for each whose values are as stored, its leaf's place and type."""
-    schema, leaves = reading.open_file(file, unit).schema_arrow, reading.encoded_footer(file).leaves
+    schema, leaves = described.schema(unit), described.leaves
     columns, place = list[Any](), 0
     for field in schema:
         kind, count = field.type, len(list(leaf_fields(field)))

@@ -110,7 +110,7 @@ class ColumnData(NamedTuple):
         if self.codes is None:
             return self.values
         out = np.empty((len(self.codes), *self.values.shape[1:]), self.values.dtype)
-        look_up(raw(self.values), width_of(out), self.codes, raw(out))
+        look_up(raw(self.values), width_of(out), self.codes, len(out), raw(out))
         return out
 
     def cells(self) -> PackedCells:

@@ -55,7 +55,7 @@ class FileSet:
 
     @cached_property
     def schema(self) -> pa.Schema:
-        return reading.open_file(self.files[0].input, self.unit).schema_arrow
+        return reading.description(self.files[0].input).schema(self.unit)
 
     @cached_property
     def columns(self) -> list[Any]:
@@ -77,7 +77,7 @@ class StoredField(NamedTuple):
 
     @property
     def encoded(self) -> SchemaLeaf:
-        return reading.encoded_footer(self.file_set.files[0].input).leaves[self.leaf]
+        return reading.description(self.file_set.files[0].input).leaves[self.leaf]
 
     @property
     def is_int96(self) -> bool:
@@ -105,19 +105,22 @@ def survey(inputs: Sequence[Input]) -> tuple[list[InputFile], list[FileSet]]:
     files = []
     file_sets: dict[tuple[str, bytes], FileSet] = {}
     promised: dict[Input, str | None] = {}
+    last = None
     for each in inputs:
-        footer, schema = reading.footer(each), reading.open_file(each, "ns").schema_arrow
-        metadata = {**(footer.metadata or {}), **(schema.metadata or {})}
-        metadata.pop(reading.ARROW_SCHEMA, None)
-        files.append(InputFile(each, footer.num_rows, metadata))
+        if (described := reading.description(each)) != last:
+            last, footer, schema = described, reading.footer(each), described.schema("ns")
+            metadata = {**(footer.metadata or {}), **(schema.metadata or {})}
+            metadata.pop(reading.ARROW_SCHEMA, None)
+            text = str(footer.schema).partition("\n")[2]  # the first line has an address
+            key = text, schema.remove_metadata().serialize().to_pybytes()
+            if key not in file_sets:
+                _check(each, text, schema)
+            promise = reading.promised_unit(each) if " int96 " in text else None
+        files.append(InputFile(each, reading.encoded_footer(each).total_rows, metadata))
         list(reading.groups_of([each]))  # noted while the footer is at hand
-        text = str(footer.schema).partition("\n")[2]  # the first line has an address
-        key = text, schema.remove_metadata().serialize().to_pybytes()
-        if key not in file_sets:
-            _check(each, text, schema)
         file_sets.setdefault(key, FileSet([])).files.append(files[-1])
         if " int96 " in text:
-            promised[each] = reading.promised_unit(each)
+            promised[each] = promise
     unit = reading.int96_unit(promised)
     return files, [FileSet(file_set.files, unit) for file_set in file_sets.values()]
 

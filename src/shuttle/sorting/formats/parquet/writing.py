@@ -51,6 +51,7 @@ PAGE_ROWS = 1 << 15
 
 _LARGEST_PAGE = 8 * MIB  # of the columns of a table, on average
 _BUFFER = 8 * MIB  # large enough for huge pages of memory
+_LARGE_PAGE = 256 * KIB  # is worth a write of its own, which spares a copy
 _PROBED_ROWS = 4096
 _DICTIONARIES = 32 * MIB  # those of all the columns of a row group
 
@@ -186,11 +187,18 @@ class FileWriter:
         described, held, size, offset, flushed = [], list[Bytes](), 0, start, start
         for chunk in chunks:
             described.append(chunk.described(offset))
-            held += chunk.pages
-            offset, size = offset + sum(map(len, chunk.pages)), size + chunk.size
-            if offset - flushed >= _BUFFER:
-                yield np.concatenate(held).data
-                held, flushed = [], offset
+            size += chunk.size
+            for page in chunk.pages:
+                is_large = len(page) >= _LARGE_PAGE
+                if held and (is_large or offset - flushed >= _BUFFER):
+                    yield np.concatenate(held).data
+                    held, flushed = [], offset
+                offset += len(page)
+                if is_large:
+                    yield page.data
+                    flushed = offset
+                else:
+                    held.append(page)
         yield np.concatenate(held).data if held else b""
         keys = [
             b"\x15%b%c%c\0" % (number(self._places[leaf]), 0x12 - descending, 0x12 - nulls_first)
