@@ -13,7 +13,7 @@ import pytest
 from awscrt.checksums import crc64nvme
 
 import shuttle
-from shuttle import storage
+from shuttle import storage, system
 from shuttle.cli.main import run
 from shuttle.errors import InputError, ShuttleError, StoreError, UsageError
 from shuttle.sizes import MIB
@@ -126,6 +126,15 @@ def test_a_copy_of_another_tools_is_compared_once_and_checksum_always_compares(r
     assert (counts(shuttle.sync("src", "out")), reads) == ((0, 2, 0), [])
     assert counts(shuttle.sync("src", "out", checksum=True)) == (1, 1, 0)
     assert contents("out") == contents("src")
+
+
+@pytest.mark.parametrize("call", [shuttle.copy, shuttle.sync])
+def test_a_large_copy_has_a_note_only_if_its_bytes_are_on_the_disk(call, monkeypatch):
+    synced = []
+    monkeypatch.setattr(system, "sync", lambda descriptor: synced.append(os.fstat(descriptor)))
+    call(settled(fill("src", {"f": BIG})), "out", part_size=2)
+    is_synced = os.stat("out/f").st_ino in [each.st_ino for each in synced]
+    assert bool(system.get_note("out/f")) == is_synced == (call is shuttle.sync)
 
 
 def test_without_extended_attributes_contents_are_compared(monkeypatch):
@@ -352,6 +361,28 @@ def test_a_private_file_or_folder_stays_private(url_in, goal):
     shuttle.copy(source, target, part_size=2)
     modes = [mode(f"{target}/{name}") for name in ("secret", "large", "replaced", "open", "closed")]
     assert modes == [0o600, usual & 0o770, 0o600, usual, 0o700]
+
+
+@pytest.mark.parametrize("preserve", ["", "mode"])
+@pytest.mark.parametrize("is_member", [True, False])
+def test_what_one_group_may_read_is_not_opened_to_another(preserve, is_member, monkeypatch):
+    def refuse(*_):
+        raise PermissionError
+
+    others = {*os.getgroups(), *[4321] * (os.geteuid() == 0)} - {os.getegid()}
+    if not others:
+        pytest.skip("this user has one group")
+    fill("src", {"small": b"1", "large": BIG, "folder/f": b"2"})
+    modes, group = {"small": 0o640, "large": 0o640, "folder": 0o750}, min(others)
+    for name, bits in modes.items():
+        os.chown(f"src/{name}", -1, group)
+        os.chmod(f"src/{name}", bits)
+    if not is_member:
+        monkeypatch.setattr(os, "chown", refuse)
+    shuttle.sync("src", "out", preserve=preserve, part_size=2)
+    for name, bits in modes.items():
+        expected = (group, bits) if is_member else (os.getegid(), bits & 0o700)
+        assert (os.stat(f"out/{name}").st_gid, mode(f"out/{name}") & ~0o020) == expected
 
 
 def test_a_new_mode_in_s3_reaches_a_copy_that_was_current(url_in):

@@ -17,6 +17,8 @@ class Attributes:
     """With no `mode`, the most that its usual one may allow."""
     headers: tuple[tuple[str, str], ...] | None = None
     """The metadata of the S3 object that it copies, by lower-case name, if that has been read."""
+    group: int | None = None
+    """On disk, the group that its group bits are meant for. Any other gets none of them."""
 
     @property
     def sets_mode(self) -> bool:

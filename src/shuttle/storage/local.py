@@ -170,6 +170,16 @@ class LocalStore(Store):
         with reading(source.location):  # for the nanoseconds
             return Attributes(mtime_ns=os.stat(source.location.path).st_mtime_ns, mode=source.mode)
 
+    def set_attributes(self, location: Location, attributes: Attributes) -> None:
+        if attributes.group is not None:
+            with writing(location):
+                with suppress(OSError):  # it is not one of this user's
+                    os.chown(location.path, -1, attributes.group)
+                if os.stat(location.path).st_gid != attributes.group:
+                    mode = attributes.mode and attributes.mode & ~0o070
+                    attributes = replace(attributes, mode=mode, mask=attributes.mask & ~0o070)
+        super().set_attributes(location, attributes)
+
     def set_time(self, location: Location, mtime_ns: int) -> None:
         with writing(location):
             os.utime(location.path, ns=(time.time_ns(), mtime_ns))
@@ -269,7 +279,8 @@ class LocalStaged(Staged):
             try:
                 if self.sizes is None:
                     self._append(whole, first.size, receipts[1:])
-                if durable or os.path.exists(self.target):  # a power cut must not take both
+                # A power cut must not take both files, or leave a note on space that is unwritten.
+                if durable or self.attributes.origin or os.path.exists(self.target):
                     sync(whole)
                 with cancel.write_in_flight():
                     _copy_permissions(self.target, whole, self.attributes.inherited)
@@ -325,6 +336,14 @@ def _allocate(path: str, size: int, location: Location) -> int:
             )
         os.ftruncate(descriptor, size)
         return found.st_ino
+
+
+def sharing_group(source: Location, mask: int, copy: Location) -> int | None:
+    """The group of `source`, if its `privacy_mask` lets in only that and both are on disks."""
+    if mask != 0o770 or not (source.is_local and copy.is_local):
+        return None
+    with reading(source):
+        return os.stat(source.path).st_gid
 
 
 def is_stream(location: Location) -> bool:

@@ -12,6 +12,7 @@ from shuttle.errors import InputError, ShuttleError, StoreError, UsageError
 from shuttle.storage import FileInfo, Location, Source
 from shuttle.storage.attributes import ANY_MODE, privacy_mask
 from shuttle.storage.errors import not_found
+from shuttle.storage.local import sharing_group
 from shuttle.storage.search import Filter
 from shuttle.storage.store import in_parallel
 from shuttle.storage.trees import Entry, Tree, side_by_side
@@ -271,16 +272,21 @@ class FolderWalk:
         if mode is not None and "mode" in options.preserve:
             # Its owner must be able to fill it, now and in the next run.
             if not copy or copy.mode != mode | 0o700:
-                self._changes.modes.append(FolderMode(self._target(entry.name), mode | 0o700, True))
+                self._add_mode(entry, mode | 0o700, is_exact=True)
         elif (mask := privacy_mask(mode, is_folder=True)) != ANY_MODE:
             target = self._target(entry.name)
             if not copy:
-                self._changes.modes.append(FolderMode(target, mask, False))
+                self._add_mode(entry, mask, is_exact=False)
             there = copy if self._compares else _seen(target)
             if there and (there.mode or 0) & ~mask & 0o111:
                 self._private.append((entry.name, mask))
         if copy and copy.kind == "folder" and not self._private:
             self._unchanged.paired = entry.name
+
+    def _add_mode(self, entry: Entry, mode: int, is_exact: bool) -> None:
+        source, target = entry.source(self._folder).location, self._target(entry.name)
+        group = sharing_group(source, privacy_mask(entry.mode, is_folder=True), target)
+        self._changes.modes.append(FolderMode(target, mode, is_exact, group))
 
     def _as_private(self, entry: Entry) -> Entry:
         """A file that a folder kept private is so itself, where that folder's copy is open."""

@@ -16,6 +16,7 @@ from shuttle.sizes import KIB, MIB
 from shuttle.storage import Checksum, Digests, Source
 from shuttle.storage.attributes import ANY_MODE, NO_ATTRIBUTES, Attributes, privacy_mask
 from shuttle.storage.checksum import CRC, crc_text, digest
+from shuttle.storage.local import sharing_group
 from shuttle.storage.store import in_parallel
 from shuttle.transfer.outputs import CopyOutput, SourceRange, cut
 
@@ -50,7 +51,9 @@ class Keeping:
         ]
         return xxh3_64_hexdigest(repr(ranges).encode())
 
-    def attributes(self, output: CopyOutput, by_server: bool = False) -> Attributes:
+    def attributes(
+        self, output: CopyOutput, by_server: bool = False, is_staged: bool = False
+    ) -> Attributes:
         """For a copy that is about to be made: in one request `by_server`, or else by us."""
         source, target, mask = output.original, output.target, ANY_MODE
         own, sources = NO_ATTRIBUTES, output.sources
@@ -61,10 +64,18 @@ class Keeping:
             are_listed = all(each.location.store.lists_modes for each in sources)
             for mode in in_parallel(_mode_of, sources, 1 if are_listed else 16):
                 mask &= privacy_mask(mode)
+        shared = mask if own.mode is None else privacy_mask(own.mode)
+        closed = (each for each in sources if privacy_mask(each.mode) != ANY_MODE)
+        groups = {sharing_group(each.location, shared, target) for each in closed}
+        if len(groups) > 1:  # joined files that different groups may read
+            groups, mask = set(), mask & ~0o070
         is_free = target.store.notes_are_free and not by_server
+        is_free &= not (is_staged and target.is_local)  # its note waits for the disk
         is_known = (self.always_origin or is_free) and all(map(is_settled, sources))
         origin = self.origin(output) if is_known else ""
-        return Attributes(origin, own.mtime_ns, own.mode, mask, own.headers)
+        return Attributes(
+            origin, own.mtime_ns, own.mode, mask, own.headers, next(iter(groups), None)
+        )
 
     def preserved(self, source: Source) -> Attributes:
         own = source.location.store.attributes(source)

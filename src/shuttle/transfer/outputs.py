@@ -64,6 +64,7 @@ class FolderMode(NamedTuple):
     folder: Location
     mode: int
     is_exact: bool
+    group: int | None = None  # as in `Attributes`
 
 
 class FileResult(NamedTuple):

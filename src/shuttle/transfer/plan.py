@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -186,12 +186,12 @@ class Preparation(NamedTuple):
 
 
 def prepare(keep_going: bool, attempt: Attempt, work: Preparation) -> HiddenFiles:
-    def restrict(folder: Location, mode: int, is_exact: bool) -> None:
+    def restrict(folder: Location, mode: int, is_exact: bool, group: int | None) -> None:
         attempt.check()
         if (is_new := not storage.file_info(folder)) or is_exact:
             folder.store.make_folder(folder, private=is_new and mode == 0o700)
             attributes = Attributes(mode=mode) if is_exact else Attributes(mask=mode)
-            folder.store.set_attributes(folder, attributes)
+            folder.store.set_attributes(folder, replace(attributes, group=group))
 
     def make(folder: Location) -> FileResult | None:
         return _guarded(keep_going, folder, partial(storage.make_folder, folder))
@@ -220,7 +220,7 @@ def begin(
         whole, rest = divmod(file.output.size, file.part_size)
         sizes = [file.part_size] * whole + [rest] * bool(rest)
         target, token = file.output.target, f"{owner}:{attempt.id}"
-        attributes = keeping.attributes(file.output)
+        attributes = keeping.attributes(file.output, is_staged=True)
         return storage.stage(
             target, token, len(sizes), sizes, block_size=block_size, attributes=attributes
         )
