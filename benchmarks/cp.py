@@ -13,11 +13,10 @@ import shutil
 import sys
 import uuid
 from contextlib import ExitStack
-from functools import partial
 
 import xxhash
 
-from benchmarks.measure import RATIO, SHUTTLE, print_header, print_row
+from benchmarks.measure import FIGURES, RATIO, SHUTTLE, cells, fastest, print_header, print_row
 from shuttle import storage
 from shuttle.sizes import GIB, KIB, MIB, format_size
 from shuttle.storage import Location
@@ -89,7 +88,7 @@ def run(bench):
     with ExitStack() as stack:
         s3, roots = start_stores(bench, stack, any("hdfs" in case for case in cases.values()))
         if cases:
-            print_header("case: time, CPU time, memory", *tools, RATIO, "the same, --no-verify")
+            print_header(FIGURES, *tools, RATIO, "the same, --no-verify")
         for name, (origin, goal, kind) in cases.items():
             source, target = roots[origin] / kind, roots[goal] / "copy"
             expected = provide(source, bench.size)
@@ -98,14 +97,9 @@ def run(bench):
                 env = None
                 if name.startswith(FAR):
                     env = reaching(far.enter_context(Link(s3.endpoint, round_trip=ROUND_TRIP)).url)
-                timings = {
-                    tool: measure(bench, line, target, expected, env)
-                    for tool, line in lines.items()
-                    if line
-                }
-            cells = [cell(timings[tool]) if tool in timings else "" for tool in tools]
-            ratios = [ratio(map(timings.get, PEERS), timings.get(ours)) for ours in TOOLS[:2]]
-            print_row(name, *cells, *ratios)
+                timings = measure(bench, lines, target, expected, env)
+            ratios = [ratio(timings, PEERS, ours) for ours in TOOLS[:2]]
+            print_row(name, *cells(timings, tools), *ratios)
         if bench.cases.search(LINKS):
             remove(roots["s3"] / "large")
             run_on_links(bench, s3, roots, tools)
@@ -146,7 +140,7 @@ def run_on_links(bench, s3, roots, tools):
         peer = next((tool for tool in tools if tool in PEERS), None)
         if peer:
             line = command(peer, source, target, False)
-            timings[peer] = measure(bench, line, target, expected, reaching(links[0].url))
+            timings |= measure(bench, {peer: line}, target, expected, reaching(links[0].url))
         store = bench.folder / "store"
         store.mkdir(exist_ok=True)
         cluster = stack.enter_context(ProcessCluster("--store", store, workers=0, threads=2))
@@ -156,23 +150,28 @@ def run_on_links(bench, s3, roots, tools):
                 env={"DASK_SHUTTLE__STORAGE__S3_ADDRESSES": f"{s3.endpoint}={link.url}"}
             )
             if count in (1, 4):
-                timings[f"shuttle on {count}"] = measure(bench, line, target, expected)
+                timings |= measure(bench, {f"shuttle on {count}": line}, target, expected)
         peak = max(peak_memory(worker.pid) for worker in cluster.workers)
     print(f"\n{format_size(size)} from S3, over links of {format_size(LINK_RATE)}/s\n")
     print_header("tool", "time, client's CPU time and memory", "time ÷ four workers'")
-    for tool, timing in timings.items():
-        print_row(tool, cell(timing), ratio([timing], timings["shuttle on 4"]))
+    for tool in timings:
+        print_row(tool, *cells(timings, [tool]), ratio(timings, [tool], "shuttle on 4"))
     print(f"\nThe largest worker took {peak / 1e6:,.0f} MB.")
 
 
-def measure(bench, line, target, expected, env=None):
+def measure(bench, lines, target, expected, env=None):
+    """The timing of each tool that has a command line."""
+
+    def check(tool):
+        if digest(target) != expected:
+            sys.exit(f"the copy differs from its source: {lines[tool]}")
+
     # Only for the AWS CLI: a config file would make the others look for a profile.
-    own = {"AWS_CONFIG_FILE": str(bench.folder / "aws-config")} if line[0] == "aws" else {}
-    timing = bench.time(line, partial(remove, target), own | (env or {}))
-    if timing and digest(target) != expected:
-        sys.exit(f"the copy differs from its source: {line}")
+    own = {"aws": ["env", f"AWS_CONFIG_FILE={bench.folder / 'aws-config'}"]}
+    lines = {tool: [*own.get(tool, ()), *line] for tool, line in lines.items() if line}
+    timings = bench.alternate(lines, lambda _: remove(target), check, env=env)
     remove(target)
-    return timing
+    return timings
 
 
 def provide(source, size):
@@ -213,12 +212,6 @@ def peak_memory(pid):
         return next(int(line.split()[1]) * KIB for line in status if line.startswith("VmHWM"))
 
 
-def cell(timing):
-    if timing is None:
-        return "failed"
-    return f"{timing.seconds:.2f} s, {timing.cpu:.2f} s, {timing.memory / 1e6:,.0f} MB"
-
-
-def ratio(others, timing):
-    seconds = [other.seconds for other in others if other]
-    return f"{min(seconds) / timing.seconds:.2f}" if timing and seconds else ""
+def ratio(timings, others, ours):
+    over, under = fastest(timings, others), fastest(timings, [ours])
+    return f"{over / under:.2f}" if over and under else ""

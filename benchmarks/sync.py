@@ -1,7 +1,7 @@
 """`shuttle sync` beside `rclone sync`, on a tree in which nothing has changed.
 
 Each tool makes its own copy first, which is not timed, and runs with its defaults. The last case
-takes several minutes and 8 GB of disk to set up.
+takes several minutes and 12 GB of disk to set up.
 
     python -m benchmarks sync --cases '100,000'
 """
@@ -11,8 +11,8 @@ import subprocess
 from contextlib import ExitStack
 from dataclasses import replace
 
-from benchmarks.cp import cell, ratio, remove, start_stores
-from benchmarks.measure import RATIO, SHUTTLE, print_header, print_row
+from benchmarks.cp import remove, start_stores
+from benchmarks.measure import FIGURES, RATIO, SHUTTLE, cells, peer_ratio, print_header, print_row
 from shuttle import storage
 from shuttle.sizes import GIB
 from shuttle.storage.store import in_parallel
@@ -44,19 +44,18 @@ def run(bench):
         tools.remove("rclone")
     with ExitStack() as stack:
         _, roots = start_stores(replace(bench, size=GIB), stack, with_hdfs=False)
-        print_header("case: time, CPU time, memory", *tools, RATIO)
+        print_header(FIGURES, *tools, RATIO)
         for name, (origin, goal, count) in CASES.items():
             if not bench.cases.search(name):
                 continue
-            source, target, timings = roots[origin] / "tree", roots[goal] / "copy", {}
-            provide(source, count)
-            for tool in tools:
-                subprocess.run(line := command(tool, source, target), check=True)
-                timings[tool] = bench.time(line)
-                remove(target)
-            remove(source)
-            peers = ratio([timings.get("rclone")], timings.get("shuttle"))
-            print_row(name, *map(cell, timings.values()), peers)
+            provide(source := roots[origin] / "tree", count)
+            lines = {tool: command(tool, source, roots[goal] / tool) for tool in tools}
+            for line in lines.values():
+                subprocess.run(line, check=True)
+            timings = bench.alternate(lines, lambda _: None)
+            for folder in (source, *(roots[goal] / tool for tool in tools)):
+                remove(folder)
+            print_row(name, *cells(timings, tools), peer_ratio(timings, ["rclone"]))
 
 
 def provide(source, count):
