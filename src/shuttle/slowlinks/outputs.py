@@ -19,7 +19,7 @@ _MOST_OUTPUTS = 64  # of one graph
 _MOST_BYTES = 64 * MIB  # that the scheduler holds
 
 
-class _Output(NamedTuple):
+class _SentOutput(NamedTuple):
     run: int
     header: dict[str, Any]
     frames: list[bytes]
@@ -34,7 +34,7 @@ class OutputCache:
 
     def __init__(self, scheduler: Scheduler) -> None:
         self._scheduler = scheduler
-        self._outputs: dict[Key, _Output | None] = {}
+        self._outputs: dict[Key, _SentOutput | None] = {}
         self._bytes = 0
         core.listen(scheduler, _NAME, self)
         hooks.answer_gathers(scheduler, self._take)
@@ -46,12 +46,12 @@ class OutputCache:
                 task.annotations = {**(task.annotations or {}), _NAME: True}
                 self._outputs.setdefault(task.key, None)
 
-    def forget(self, key: Key) -> _Output | None:
+    def forget(self, key: Key) -> _SentOutput | None:
         if output := self._outputs.pop(key, None):
             self._bytes -= output.size
         return output
 
-    def made(self, key: Key, output: _Output) -> None:
+    def made(self, key: Key, output: _SentOutput) -> None:
         """A worker's message."""
         if key in self._outputs and self._bytes + output.size <= _MOST_BYTES:
             self.forget(key)
@@ -75,5 +75,5 @@ def send_output(worker: Worker, key: Key, limit: int) -> None:
         header, frames = serialize(worker.data[key], on_error="raise")
     except Exception:  # Dask meets the same error, and reports it its own way
         return
-    if (output := _Output(run, header, list(map(bytes, frames)))).size <= limit:
+    if (output := _SentOutput(run, header, list(map(bytes, frames)))).size <= limit:
         core.tell_scheduler_first(worker, _NAME, "made", key, output)
