@@ -1,11 +1,14 @@
 """The status page in a real browser."""
 
+import json
 import re
 import shutil
+import threading
 
 import dask.array as da
 import dask.config
 import dask.dataframe as dd
+import distributed
 import numpy as np
 import pandas as pd
 import pytest
@@ -13,6 +16,7 @@ from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import expect
 
 import shuttle
+from shuttle.cli.main import run
 from shuttle.errors import StoreError
 from shuttle.jobs import Stage
 from shuttle.jobs.plan import ExpectedStage
@@ -21,7 +25,9 @@ from tests.monitoring.browser import bokeh, chromium
 from tests.monitoring.prometheus import fetch, scrape, url_of
 from tests.servers.fixtures import _serve
 from tests.support.clusters import PATIENCE, ProcessCluster, wait_until
+from tests.transfer.support import fill
 
+FROM_AFAR = {"X-Real-Ip": "192.0.2.1"}
 MARKUP = "<img src=x onerror=\"document.title='taken'\"><script>alert(1)<script>&amp;"
 
 expect.set_options(timeout=PATIENCE * 1000)
@@ -161,6 +167,92 @@ def test_a_job_shows_its_whole_way_its_wait_for_a_worker_and_a_scheduler_that_is
     expect(page.locator(".state")).to_have_text(["lost", "unknown", "unknown", "unknown"])
     expect(page.locator(".bar.running")).to_have_count(0)
     assert "healthy" not in page.locator("body").inner_text()
+
+
+def test_a_scheduler_that_hangs_is_told_of_until_it_answers_again(page, cluster):
+    page.clock.install()
+    page.goto(url_of(cluster.scheduler, "/shuttle"))
+    expect(page.locator("#workers .healthy")).to_have_count(2)
+    hung, freed = threading.Event(), threading.Event()
+
+    def told(text):
+        page.clock.run_for(1000)
+        return text in page.locator("#trouble").text_content()
+
+    cluster.scheduler.loop.add_callback(lambda: hung.set() or freed.wait(PATIENCE))
+    try:
+        assert hung.wait(PATIENCE)
+        wait_until(lambda: told("The scheduler does not answer (nothing in 5 s)"))
+        expect(page.get_by_role("alert")).to_be_visible()
+        expect(page.locator(".state")).to_have_text(["unknown"] * 2)
+        assert "healthy" not in page.locator("body").inner_text()
+        assert page.title() == "No answer – shuttle"  # noqa: RUF001
+        with page.expect_request(re.compile("status.json")):  # it gives that one up, and asks again
+            wait_until(lambda: told("(nothing in 15 s)"))
+    finally:
+        freed.set()
+    expect(page.get_by_role("alert")).to_be_hidden()
+    expect(page.locator("#workers .healthy")).to_have_count(2)
+    assert page.title() == "shuttle"
+
+
+def test_a_copy_that_went_on_past_a_failure_is_incomplete(page, cluster, tmp_path, capsys):
+    source, target = fill(tmp_path / "in", {"a": b"1", "b": b"2"}), tmp_path / "out"
+    (target / "b").mkdir(parents=True)
+    with pytest.raises(shuttle.ShuttleError, match="1 file failed") as failure:
+        shuttle.sync(source, target, keep_going=True, client=cluster.client)
+    page.goto(url_of(cluster.scheduler, "/shuttle"))
+    expect(page.locator("#jobs .state, #job .state")).to_have_text(["incomplete"] * 2)
+    expect(page.locator("#job .error")).to_have_text(str(failure.value))
+    where = "--scheduler", cluster.scheduler.address
+    assert run(["jobs", "wait", failure.value.report.job, "--json", *where]) == 2
+    told = json.loads(capsys.readouterr().out)
+    assert (told["state"], told["error"]["kind"]) == ("incomplete", failure.value.kind)
+    assert (page.locator(".succeeded").count(), page.errors) == (0, [])
+
+
+def test_a_running_shuffle_stays_first_among_more_than_are_listed(page, cluster):
+    def rechunked(number):
+        return da.full((2, 2), number, chunks=(1, 2)).rechunk((2, 1), method="shuttle")
+
+    release = distributed.Event(client=cluster.client)
+    held = da.ones((3, 2), chunks=(1, 2)).map_blocks(held_until, release, meta=np.ones((0, 0)))
+    slow = cluster.client.compute(held.rechunk((3, 1), method="shuttle"))
+    try:
+        page.goto(url_of(cluster.scheduler, "/shuttle"))
+        rows = page.locator("#operations tbody tr")
+        expect(rows).to_have_count(1)
+        # Their results are kept, so these stay open.
+        kept = cluster.client.persist([rechunked(number) for number in range(101)])
+        distributed.wait(kept)
+        expect(page.locator("#operations .scroll > p")).to_have_text("and 2 more")
+        expect(page.locator("#operations .state")).to_have_text(["running", *["succeeded"] * 99])
+        rows.first.get_by_role("link").click()
+    finally:
+        release.set()
+    assert slow.result().sum() == 6
+    expect(fact(page, "#operation", "State")).to_have_text("succeeded")
+    expect(fact(page, "#operation", "Maps")).to_have_text("3/3")
+    assert page.errors == []
+
+
+def held_until(block, event, block_id=None):
+    if block_id == (0, 0):
+        distributed.secede()
+        event.wait(PATIENCE)
+    return block
+
+
+def test_a_closed_cluster_shows_nothing_to_other_hosts(page, cluster, monkeypatch):
+    url, server = url_of(cluster.scheduler, "/shuttle"), cluster.scheduler.http_server
+    monkeypatch.setattr(server, "xheaders", True)  # so that a header can stand for the caller
+    assert cluster.workers[0].address in fetch(f"{url}/status.json", headers=FROM_AFAR)
+    monkeypatch.setattr(server, "address", "0.0.0.0")  # as Dask has it by default
+    assert cluster.workers[0].address in fetch(f"{url}/status.json")
+    page.set_extra_http_headers(FROM_AFAR)
+    page.goto(url)
+    expect(page.get_by_role("alert")).to_contain_text("This cluster is closed to the network")
+    assert cluster.workers[0].address not in page.content()
 
 
 REASON = f"{MARKUP}\n{'a long path/' * 100}: the cause comes last"

@@ -92,7 +92,7 @@ def jobs(
         with progress_bar(lambda: ask_master(master, job)):
             ending: Ending = master.ask_sync(action, job)
     status = ending.status
-    reporting.write(ending.report, status.error, status.state)
+    reporting.write(ending.report, status.error, status.outcome)
     if as_data:
         click.echo(as_json(_job(status) | {"report": ending.report.as_dict()}))
     if action == "wait":
@@ -106,13 +106,14 @@ def jobs(
 def _job(status: JobStatus) -> dict[str, Any]:
     found = {field.name: getattr(status, field.name) for field in fields(status)}
     progress = status.progress and asdict(status.progress)
-    return found | {"progress": progress, "error": error_as_dict(status.error)}
+    error = error_as_dict(status.error)
+    return found | {"state": status.outcome, "progress": progress, "error": error}
 
 
 def print_jobs(jobs: list[JobStatus]) -> None:
     rows: list[tuple[str, ...]] = [("JOB", "STATE", "SECONDS", "PROGRESS", "OUTPUT")]
     for job in jobs:
-        state = "detached" if job.state == "running" and job.detached else job.state
+        state = "detached" if job.state == "running" and job.detached else job.outcome
         progress = f"{job.progress.stage}: {job.progress}" if job.progress else "-"
         rows.append((job.job, state, f"{job.seconds:.1f}", progress, job.target))
     print_table(rows)

@@ -112,7 +112,10 @@ class JobMaster(rpc.Endpoint):
             running.missed(partition, error)
 
     def conclude(self, job: str, conclusion: Conclusion) -> None:
-        """Keep the command's last word on a job, for the status page."""
+        """Keep the command's last word on a job, for the status page and `shuttle jobs`."""
+        if conclusion.error and (ending := self._endings.get(job)):
+            status = dataclasses.replace(ending.status, error=conclusion.error)
+            self._endings[job] = dataclasses.replace(ending, status=status)
         self.conclusions[job] = conclusion
         if len(self.conclusions) > ENDINGS_KEPT:
             self.conclusions.popitem(last=False)

@@ -117,12 +117,17 @@ class JobStatus:
     progress: Progress | None = None
     error: ShuttleError | None = None
 
+    @property
+    def outcome(self) -> str:
+        """Its state; or "incomplete" for a copy that went on past failures."""
+        return "incomplete" if self.state == "succeeded" and self.error else self.state
+
 
 class Conclusion(NamedTuple):
     """What a command tells its user of a job that has ended, where only it can know that."""
 
     bytes_per_second: float | None = None
-    error: str | None = None
+    error: ShuttleError | None = None
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,16 @@
 """The status page at /shuttle: a few fixed files, and the JSON that their script asks for."""
 
 import dataclasses
+import ipaddress
 import itertools
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import resources
 from typing import Any, get_args
 
+from distributed import Scheduler
+from distributed.comm import get_address_host
 from tornado.web import RequestHandler
 
 from shuttle._dask.core import Route
@@ -28,16 +32,20 @@ _POLICY = (
     "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
     "base-uri 'none'; form-action 'none'; require-trusted-types-for 'script'"
 )
+_ONLY_HERE = (
+    "This cluster is closed to the network, and so is its status page. Open the page on the "
+    "scheduler's host or through a tunnel, or put that host's address in the dashboard's address."
+)
 
 
-def routes(monitor: JobMonitor) -> list[Route]:
+def routes(scheduler: Scheduler, monitor: JobMonitor) -> list[Route]:
     files: list[Route] = [
         (path, _StaticFile, {"name": name, "kind": kind}) for path, (name, kind) in _FILES.items()
     ]
     return [
         *files,
         (r"/shuttle/", _Slash, {}),
-        (r"/shuttle/status\.json", _Json, {"monitor": monitor}),
+        (r"/shuttle/status\.json", _Json, {"scheduler": scheduler, "monitor": monitor}),
     ]
 
 
@@ -63,12 +71,33 @@ class _Slash(_PageHandler):
 
 
 class _Json(_PageHandler):
-    def initialize(self, monitor: JobMonitor) -> None:
-        self._monitor = monitor
+    def initialize(self, scheduler: Scheduler, monitor: JobMonitor) -> None:
+        self._scheduler, self._monitor = scheduler, monitor
 
     async def get(self) -> None:
+        if _is_exposed(self._scheduler) and not _is_loopback(self.request.remote_ip or ""):
+            self.set_status(403)
+            self.write({"error": _ONLY_HERE})
+            return
         job, operation = (self.get_query_argument(n, "") or None for n in ("job", "operation"))
         self.write(await describe(self._monitor, job, operation))
+
+
+def _is_exposed(scheduler: Scheduler) -> bool:
+    """Whether Dask serves HTTP on every interface, as by default, for a closed cluster."""
+    if scheduler.http_server.address not in ("0.0.0.0", "::"):
+        return False
+    addresses = (listener.listen_address for listener in scheduler.listeners)
+    return all(
+        each.startswith(("inproc:", "tls:", "wss:")) or _is_loopback(get_address_host(each))
+        for each in addresses
+    )
+
+
+def _is_loopback(host: str) -> bool:
+    with suppress(ValueError):
+        return ipaddress.ip_address(host.removeprefix("::ffff:")).is_loopback
+    return host == "localhost"
 
 
 # The JSON is as docs/watching.md describes it. Every list and text in it has a limit.
@@ -87,7 +116,8 @@ async def describe(monitor: JobMonitor, chosen: str | None, chosen_operation: st
     workers = sorted(service.workers, key=_worst_first)
     states = [worker.state for worker in workers]
     shown = next((job for job in jobs if chosen in (None, job.job)), None)
-    operations, of_graphs = monitor.operations.summaries(), monitor.operations.open_shuffles()
+    operations = monitor.operations.summaries(chosen_operation)
+    of_graphs = monitor.operations.open_shuffles()
     operation = next((each for each in operations if chosen_operation in (None, each.id)), None)
     shuffles = sorted(service.shuffles, key=lambda each: each.id in of_graphs)[:_MOST_SHUFFLES]
     return {
@@ -103,6 +133,7 @@ async def describe(monitor: JobMonitor, chosen: str | None, chosen_operation: st
         ],
         "shuffles_open": len(service.shuffles),
         "shuffles": [_shuffle(monitor, each, of_graphs.get(each.id)) for each in shuffles],
+        "operations_known": monitor.operations.count(),
         "operations": list(map(_operation, operations)),
         "operation": operation and dataclasses.asdict(operation),
         "jobs": [_job(monitor, job) for job in jobs[:_MOST_JOBS]],
@@ -155,7 +186,7 @@ def _job(monitor: JobMonitor, status: JobStatus) -> Json:
     else:  # its largest stage has seen all of its data once
         worked = (stage.bytes_done - stage.bytes_resumed for stage in summary.stages.values())
         rate = max([0, *worked]) / status.seconds if status.seconds else 0.0
-    error = told.error or (str(status.error) if status.error else None)
+    error = told.error or status.error
     return {
         "id": status.job,
         "command": printable(status.command),
@@ -171,7 +202,7 @@ def _job(monitor: JobMonitor, status: JobStatus) -> Json:
         "progress": progress and _stage(progress.stage, summary.stages[progress.stage]),
         "bytes_per_second": round(told.bytes_per_second or rate),
         "attempts": {outcome: summary.outcomes[outcome] for outcome in get_args(Outcome)},
-        "error": error and _whole(error),
+        "error": error and _whole(str(error)),
     }
 
 

@@ -38,7 +38,7 @@ async def serve_scheduler(
         undo.callback(rpc.node(scheduler).members.on_leave(monitor.worker_left))
         undo.enter_context(logging_with_dask())
         undo.enter_context(extend_metrics(scheduler, lambda: metrics.of_scheduler(monitor)))
-        undo.enter_context(add_pages(scheduler, page.routes(monitor)))
+        undo.enter_context(add_pages(scheduler, page.routes(scheduler, monitor)))
         undo.enter_context(dashboard.linking_to(scheduler, "shuttle"))
         logger.info("Status page at: %s", dashboard.url_of(scheduler, "shuttle"))
         yield monitor

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections import deque
 from dataclasses import dataclass, field
@@ -118,11 +117,21 @@ class OperationMonitor:
         self._open: dict[str, _OpenOperation] = {}  # by group, or else by name
         self._ended: deque[OperationSummary] = deque(maxlen=OPERATIONS_KEPT)
 
-    def summaries(self) -> list[OperationSummary]:
-        """Those that are running, then the others; the latest of each first."""
-        latest = itertools.islice(reversed(self._open.values()), OPERATIONS_KEPT)
-        found = [*map(self._summary, latest), *self._ended]
-        return sorted(found, key=lambda each: (each.state != "running", -each.started))
+    def count(self) -> int:
+        return len(self._open) + len(self._ended)
+
+    def summaries(self, chosen: str | None = None) -> list[OperationSummary]:
+        """Some that are running, then others, the latest of each first; and any `chosen` one."""
+
+        def rank(each: _OpenOperation | OperationSummary) -> tuple[bool, float]:
+            return isinstance(each, OperationSummary) or not self._is_running(each), -each.started
+
+        known: list[_OpenOperation | OperationSummary] = [*self._open.values(), *self._ended]
+        return [
+            each if isinstance(each, OperationSummary) else self._summary(each)
+            for place, each in enumerate(sorted(known, key=rank))
+            if place < OPERATIONS_KEPT or each.id == chosen
+        ]
 
     def open_shuffles(self) -> dict[str, ShuffleProgress]:
         """By the id that each has in the shuffle service."""
@@ -164,15 +173,20 @@ class OperationMonitor:
         if progress := self._shuffles.get(name):
             progress.filtered[map] = rows
 
+    def _is_running(self, whole: _OpenOperation) -> bool:
+        parts = whole.shuffles
+        barriers = (key for part in parts if part.entry for key in part.entry.barriers)
+        is_done = all(len(part.rows) == part.operation.reducers for part in parts)
+        return not is_done and any(is_awaited(self._scheduler, key) for key in barriers)
+
     def _summary(self, whole: _OpenOperation) -> OperationSummary:
         parts = whole.shuffles
         sizes = np.concatenate([part.measure(self._master) for part in parts])
         rows = [part.rows[reducer] for part in parts for reducer in sorted(part.rows)]
         error = next((part.error for part in parts if part.error), None)
-        barriers = (key for part in parts if part.entry for key in part.entry.barriers)
         if len(rows) == len(sizes):
             state, error = "succeeded", None
-        elif any(is_awaited(self._scheduler, key) for key in barriers):
+        elif self._is_running(whole):
             state = "running"
         else:
             state = "failed" if error else "stopped"

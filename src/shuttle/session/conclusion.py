@@ -1,5 +1,6 @@
 """A command's last word on its job, so that the status page shows what the command does."""
 
+import copy
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 
@@ -25,12 +26,16 @@ class CommandScope(ExitStack):
                 self._cluster = cluster
             yield cluster
 
-    def conclude(self, report: Report | None, size: int = 0, error: object = None) -> None:
+    def conclude(
+        self, report: Report | None, size: int = 0, error: ShuttleError | None = None
+    ) -> None:
         """Tell the master the throughput of `size` bytes in `report`'s time, and the `error`."""
         if self._cluster and report and report.job and not report.detached:
             from shuttle.jobs.messages import Conclusion
 
-            told = Conclusion(report.rate(size) or None, str(error) if error else None)
+            if error := copy.copy(error):
+                error.report = None  # which may list a million files
+            told = Conclusion(report.rate(size) or None, error)
             master = self._cluster.connection.master
             with suppress(ShuttleError, TimeoutError):  # the work itself is over
                 master.ask_sync("conclude", report.job, told, timeout=_PATIENCE)

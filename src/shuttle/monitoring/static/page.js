@@ -240,7 +240,7 @@ function peaks(skew, name, unit = size) {
 const mapsDone = (it) => progress({ tasks_done: it.committed, tasks: it.maps });
 const reducersDone = (it) => progress({ tasks_done: it.reducers_done, tasks: it.reducers });
 
-function operationsTable({ operations, operation }) {
+function operationsTable({ operations, operation, operations_known: known }) {
   if (!operations.length) return [];
   const evened = ({ skew, rows_read: read }) => (read ? `${ratio(skew)} → ${ratio(read)}` : ratio(skew));
   const remedy = ({ remedies: [first, ...rest] }) =>
@@ -256,8 +256,8 @@ function operationsTable({ operations, operation }) {
     ["Largest to mean", evened, "number"],
     ["What was done", remedy, "long"],
   ];
-  const rows = table(columns, operations, (it) => it.id === operation?.id);
-  return [el("h2", "DataFrame and array shuffles"), scrolling("DataFrame and array shuffles", rows)];
+  const rows = [table(columns, operations, (it) => it.id === operation?.id), more(known, operations)];
+  return [el("h2", "DataFrame and array shuffles"), scrolling("DataFrame and array shuffles", ...rows)];
 }
 
 function operationDetails({ operation: it }, chosen) {
@@ -385,9 +385,12 @@ function draw(status, chosen) {
   show("workers", ...workersTable(status));
 }
 
+const nothingIn = (milliseconds) => `nothing in ${milliseconds / 1000} s`;
+
 async function ask(chosen) {
   const url = `shuttle/status.json?${new URLSearchParams(chosen)}`;
   const response = await fetch(url, { signal: AbortSignal.timeout(PATIENCE_MS) });
+  if (response.status === 403) throw new Error((await response.json()).error);
   if (!response.ok) throw new Error(`HTTP ${response.status}`);
   return response.json();
 }
@@ -405,7 +408,7 @@ function showTrouble(why) {
 
 async function refresh() {
   clearTimeout(timer);
-  timer = setTimeout(showTrouble, STALE_MS, `nothing in ${STALE_MS / 1000} s`);
+  timer = setTimeout(showTrouble, STALE_MS, nothingIn(STALE_MS));
   const turn = ++latest;
   const id = location.hash.slice(1);
   const chosen = { [id.startsWith("graph-") ? "operation" : "job"]: id };
@@ -415,7 +418,8 @@ async function refresh() {
   if (!document.hidden) timer = setTimeout(refresh, REFRESH_MS);
   const failed = status instanceof Error;
   if (!failed) known = { status, chosen };
-  showTrouble(failed ? status.message : null);
+  const why = status.name === "TimeoutError" ? nothingIn(PATIENCE_MS) : status.message;
+  showTrouble(failed ? why : null);
 }
 
 addEventListener("hashchange", refresh);
