@@ -1,7 +1,7 @@
 """Turns a kernel into machine code that needs nothing of Numba to load or to run.
 
 Left to itself, Numba would optimize each helper and make machine code of it, once for each
-constant that it is given. Here helpers stay LLVM's raw input, and only whole kernels are built.
+constant that it is given. Here a helper is read once, and only whole kernels are built.
 """
 
 import ctypes
@@ -40,9 +40,6 @@ class _Pipeline(compiler.CompilerBase):  # type: ignore[misc]
 
 class _Part(codegen.JITCodeLibrary):  # type: ignore[misc]
     """One function's code, which is only ever linked into a kernel."""
-
-    def _optimize_functions(self, module: Any) -> None:
-        module.data_layout = str(self.codegen.target_data)
 
     def _optimize_final_module(self) -> None:
         pass
