@@ -11,12 +11,13 @@ from shuttle.cli.help import subcommand
 _WORDS = "".join(f"{n * 7919 % 1009}.5 Word{n % 7}\n" for n in range(3000))
 _WIDE_NUMBERS = "".join(f"{n * 7919 % 1009 * 10**12}\n" for n in range(3000))
 _NARROW_NUMBERS = "".join(f"{n % 7}\n" for n in range(30_000))
-_TABLE = "name,amount,day\n" + '"a ""b""\nc",1.5,2026-01-02\nd2,1e400,2025-03-04\n' * 600
+_TABLE = "name,amount,day,at\n" + '"a ""b""\nc",1.5,2026-01-02,9:05\nd2,1e400,2025-03-04,\n' * 600
 _JSON = '{"name": "a\\n", "amount": 1.5}\n{"name": "b", "amount": 2}\n' * 600
 _COLUMNS = [
     "name",
     "amount",
     "day",
+    "at",
     "name:text",
     "name:natural",
     "name:nocase",

@@ -23,6 +23,7 @@ Words = NDArray[np.int64]
 
 F = TypeVar("F", bound=Callable[..., Any])
 
+_NUMBERS: dict[type, type] = {int: int, bool: bool}  # the usual ones, found at once
 _loading = threading.Lock()
 
 
@@ -114,17 +115,16 @@ def _flatten(values: tuple[Any, ...], kinds: list[Any], words: list[Any]) -> Non
             kinds.append((type(value), len(value)))
             _flatten(value, kinds, words)
         else:
-            kind = _number_kind(type(value))
+            kind = _NUMBERS.get(type(value)) or _number_kind(value)
             kinds.append(kind)
             words.append(kind(value))
 
 
-@functools.cache
-def _number_kind(given: type) -> type:
+def _number_kind(value: Any) -> type:
     for kind, numpy_kind in ((bool, np.bool_), (int, np.integer), (float, np.floating)):
-        if issubclass(given, kind | numpy_kind):
+        if isinstance(value, kind | numpy_kind):
             return kind
-    raise TypeError(f"a kernel cannot take a {given.__name__}")
+    raise TypeError(f"a kernel cannot take a {type(value).__name__}")
 
 
 @functools.cache

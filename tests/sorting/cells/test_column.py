@@ -133,6 +133,8 @@ def test_the_note_on_a_column_of_text_gives_the_key_for_numbers(column):
         "Thu Dec 31 11:00:00 PM +03 2026|Sat Jan  2 01:54:38 2027|Mon Feb 1 01:00:00 2027 +0100",
         "Thu 31 Dec 2026 11:00:00 PM EST|Sat  2 Jan 01:54:38 GMT 2027",
         "Jan  2 01:54:38|Jan 10 00:00:00|Feb 29 23:00:00|Dec 31 01:00:00",
+        "2026-03-08 01:30 CST|2026-03-08 08:00 UTC|2026-03-08 03:30 CDT",
+        "2026-03-08 9:30 IST|2026-03-08 10:00 IST",
         "9 kg|12 kg|100 kg",
     ],
 )
@@ -181,6 +183,16 @@ def test_a_number_with_a_flag_stops_the_sort_until_the_key_says_how(column, cell
         ("10|a b|9|", "k:number", "not a number", ["9|10|a b|"] * 2),
         ("soon|2025-01-01", "k:date", "not a date", ["2025-01-01|soon"] * 2),
         ("soon|1.2.25", "k:date=%d.%m.%y", "not a date like", ["1.2.25|soon"] * 2),
+        (
+            "2026-01-01 09:00 CST|2026-01-01T10:00:00Z",
+            "k",
+            "several zones are called CST",
+            [
+                "2026-01-01T10:00:00Z|2026-01-01 09:00 CST",
+                "2026-01-01 09:00 CST|2026-01-01T10:00:00Z",
+            ],
+        ),
+        ("9:00 IST|8:00 GMT", "k", "called IST", ["9:00 IST|8:00 GMT", "8:00 GMT|9:00 IST"]),
         ("45:10|9:03:20", "k", "minutes and seconds", ["9:03:20|45:10", "45:10|9:03:20"]),
         (
             "2/3/2025|10/1/2025|3/2/2025",

@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from shuttle.errors import InputError
-from shuttle.sorting.cells.evidence import CellCounts, CellKind, Example
+from shuttle.sorting.cells.evidence import DOUBTFUL_ZONES, CellCounts, CellKind, Example
 from shuttle.sorting.cells.spec import CellType, ColumnKey
 
 
@@ -232,6 +232,12 @@ _CLASSES = {
 }
 
 
+def holds_times(counts: CellCounts) -> bool:
+    """Whether any cell is a time or a date."""
+    timed = Holds.DATES | Holds.TIMES
+    return any(_CLASSES.get(CellKind[name], _TEXT) & timed for name in counts.kinds)
+
+
 @dataclass(frozen=True)
 class Column:
     """The evidence on one key. `seen` has the first of each `CellKind`, in input order."""
@@ -407,6 +413,17 @@ class Column:
                 f"or {text}",
                 place=long.place,
             )
+        zones, timed = self.counts.zones, self._count(holds & (Holds.DATES | Holds.TIMES))
+        for name, sibling in DOUBTFUL_ZONES.items():
+            if 0 < zones[name] < timed and not zones[sibling]:
+                cell = self.seen["DOUBTFUL_ZONE"]
+                raise CellError(
+                    f"column '{key.column}' is ambiguous: beside cells like '{cell.text}' it has "
+                    f"other zones, and several zones are called {name}; write an offset such as "
+                    f"+08:00, or give {by_option(key, type=CellType.DATE, strays_last=True)} for "
+                    f"the commonest meaning, or {text}",
+                    place=cell.place,
+                )
 
 
 def _with_flagged(holds: Holds) -> Holds:

@@ -5,7 +5,7 @@ import numpy as np
 from shuttle.kernels.intrinsics import get, load8, plus, put
 from shuttle.kernels.jit import Bytes, Offsets, inline, kernel, routine
 from shuttle.sorting.cells.column import DAY_FIRST, ONE_ORDER, SHORT_DATES, STRAYS, TEXTS
-from shuttle.sorting.cells.evidence import CellKind, count_kind
+from shuttle.sorting.cells.evidence import DOUBTFUL_ZONES, CellKind, count_kind, note_kind
 from shuttle.sorting.cells.scan import (
     COLON,
     COMMA,
@@ -45,10 +45,10 @@ MINUTES_A_DAY = 24 * 60
 _MONTH_LENGTHS = np.array([0, 31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31], np.int64)
 _DAYS_BEFORE = np.cumsum(_MONTH_LENGTHS) - _MONTH_LENGTHS
 
-_T, _Z = b"tz"
+_M, _T, _Z = b"mtz"
 _AM, _PM, _UTC, _GMT = map(packed, ("am", "pm", "utc", "gmt"))
 _DOTTED_AM, _DOTTED_PM = packed("a.m."), packed("p.m.")
-# Of zones' names with several meanings, CST is America's, IST India's and BST Britain's.
+# `DOUBTFUL_ZONES` have their commonest meanings here.
 _NAMES_BY_HOURS = {
     -11: "sst",
     -10: "hst",
@@ -191,6 +191,31 @@ def read_any_zone(data: Bytes, at: int, end: int) -> tuple[int, int]:
         if get(_ZONE_NAMES, index) == name:
             return at + length, get(_ZONE_MINUTES, index)
     return read_zone(data, at, end)
+
+
+COUNTED_ZONES = [*DOUBTFUL_ZONES, *filter(None, DOUBTFUL_ZONES.values())]
+_COUNTED_NAMES = np.array([packed(name.lower()) for name in COUNTED_ZONES], np.int64)
+_DOUBTFUL_NAMES, _DOUBTFUL_ZONE = len(DOUBTFUL_ZONES), int(CellKind.DOUBTFUL_ZONE)
+
+
+@kernel
+def count_zones(
+    data: Bytes, begins: Offsets, ends: Offsets, count: int, zones: Offsets, counts: Offsets
+) -> None:
+    """Add to `zones` the cells in which each of `COUNTED_ZONES` follows a time."""
+    for row in range(count):
+        begin, end, has_time = get(begins, row), get(ends, row), False
+        for at in range(begin + 1, end - 2):
+            before = get(data, at - 1)
+            has_time |= (before == COLON) | (before | LOWER_CASE == _M)  # as in 5 PM
+            if is_letter(before) or not has_time or is_letter(peek(data, at + 3, end)):
+                continue
+            name = peek_word(data, at, end, 3) | _LOWER_3
+            for index in range(len(_COUNTED_NAMES) * is_letter(get(data, at))):
+                if get(_COUNTED_NAMES, index) == name:
+                    put(zones, index, get(zones, index) + 1)
+                    if index < _DOUBTFUL_NAMES:
+                        note_kind(counts, _DOUBTFUL_ZONE, row)
 
 
 @inline

@@ -6,6 +6,9 @@ return the first row that they cannot take. A value of a class that the column d
 the key of text, but is counted all the same: so the counts do not depend on the rules.
 """
 
+from collections import Counter
+from dataclasses import replace
+
 import numpy as np
 
 from shuttle.kernels.intrinsics import get, put
@@ -27,10 +30,13 @@ from shuttle.sorting.cells.column import (
     STRAYS,
     TEXTS,
     ColumnFormat,
+    holds_times,
     misfit,
     rules_of,
 )
 from shuttle.sorting.cells.dates import (
+    COUNTED_ZONES,
+    count_zones,
     encode_formatted,
     put_date,
     put_iso_date,
@@ -106,6 +112,7 @@ def encode_cells(
     column.starts[0] = 0
     empty = scan.EMPTY_FIRST if key.nulls_first != key.descending else scan.EMPTY_LAST
     counts, row = new_counts(), count
+    zones = np.zeros(len(COUNTED_ZONES), np.int64)
     if key.type is CellType.TEXT:
         text.encode_text(data, begins, ends, count, empty, *column)
     elif key.type is CellType.NATURAL:
@@ -120,11 +127,15 @@ def encode_cells(
     else:
         rules = rules_of(key, column_format, json=strings is not None)
         marks = _NO_STRINGS if strings is None else strings
-        row = 0
-        for encode in (encode_common, encode_any):
-            if row < count:
-                row = encode(data, begins, ends, row, count, marks, rules, empty, *column, counts)
+        row = encode_common(data, begins, ends, 0, count, marks, rules, empty, *column, counts)
+        if row < count:
+            row = encode_any(data, begins, ends, row, count, marks, rules, empty, *column, counts)
+            if key.type is CellType.AUTOMATIC and holds_times(read_counts(counts)[1]):
+                count_zones(data, begins, ends, count, zones, counts)
     firsts, counted = read_counts(counts)
+    if zones.any():
+        named = dict(zip(COUNTED_ZONES, zones.tolist(), strict=True))
+        counted = replace(counted, zones=+Counter(named))
     if row < count:
         cell = data[begins[row] : ends[row]]
         value = cell[:LONGEST_QUOTED].tobytes().decode(errors="replace")

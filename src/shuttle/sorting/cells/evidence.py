@@ -51,6 +51,11 @@ class CellKind(IntEnum):
     ID = 25  # A7 or 3b0c11
     PHRASE = 26  # 12 Main St or 120 m2: a number, a space and more than a flag
     WORD = 27  # any other text
+    DOUBTFUL_ZONE = 28  # 9:05 CST, which is counted as the time or date that it is
+
+
+# Names that several zones share, each with the name of the same zone's other season, if it has one.
+DOUBTFUL_ZONES = {"CST": "CDT", "AST": "ADT", "BST": "GMT", "IST": "", "GST": "", "SST": ""}
 
 
 class Example(NamedTuple):
@@ -69,15 +74,20 @@ _EMPTY = np.array([_NONE] * _COUNTS + [0] * _COUNTS + [0, _NONE, -1], np.int64)
 
 @dataclass(frozen=True)
 class CellCounts:
-    """The cells of each `CellKind` by its name. `flags` has one hash if all flags are the same."""
+    """The cells of each `CellKind` by its name. `flags` has one hash if all flags are the same.
+
+    `zones` counts the names in `DOUBTFUL_ZONES`.
+    """
 
     kinds: Counter[str] = field(default_factory=Counter)
     lengths: int = 0
     flags: frozenset[int] = frozenset()
+    zones: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, other: "CellCounts") -> "CellCounts":
         flags = frozenset(sorted(self.flags | other.flags)[:2])
-        return CellCounts(self.kinds + other.kinds, self.lengths | other.lengths, flags)
+        lengths = self.lengths | other.lengths
+        return CellCounts(self.kinds + other.kinds, lengths, flags, self.zones + other.zones)
 
     @property
     def has_one_length(self) -> bool:

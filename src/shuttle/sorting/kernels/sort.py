@@ -223,7 +223,10 @@ def sort_entries(entries: Entries, order: Rows, groups: Rows, space: WordSpace) 
     put(groups, 0, 0)
     put(groups, 1, total)
     put(groups, 2, 0)
-    stacked = 3 if total > 1 else 0
+    ordered = 1
+    while ordered < total and compare_rows(entries, ordered - 1, ordered, 0) <= 0:
+        ordered += 1
+    stacked = 3 if ordered < total else 0
     while stacked:
         stacked -= 3
         first, end = get(groups, stacked), get(groups, stacked + 1)
