@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from shuttle.buffers import new_bytes
+
 # Kernels read and write whole words and vectors, up to this far past the bytes that count.
 SLACK = 128
 
@@ -22,5 +24,5 @@ class Scratch:
         size = (count + SLACK) * np.dtype(dtype).itemsize
         if name not in self._buffers or len(self._buffers[name]) < size:
             self._buffers.pop(name, None)
-            self._buffers[name] = np.empty(size + size // 8, np.uint8)
+            self._buffers[name] = new_bytes(size + size // 8)
         return self._buffers[name][:size].view(dtype)

@@ -6,12 +6,13 @@ import os
 import tempfile
 import threading
 import weakref
-import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import TYPE_CHECKING, NamedTuple
+
+from xxhash import xxh3_64_intdigest
 
 from shuttle.errors import DataLostError
 from shuttle.storage import Buffer
@@ -52,15 +53,17 @@ class _SpillFile:
             done = 0
             while done < len(view):
                 done += os.pwrite(self._file.fileno(), view[done:], offset + done)
-        return _Spilled(self, offset, len(view), zlib.crc32(view))
+        return _Spilled(self, offset, len(view), xxh3_64_intdigest(view))
 
     def read(self, block: _Spilled) -> Buffer:
-        data = memoryview(bytearray(block.length))
+        from shuttle.buffers import new_bytes  # here, as a copy has no other use for NumPy
+
+        data = new_bytes(block.length).data
         with reading(self._where):
             done = 0
             while count := os.preadv(self._file.fileno(), [data[done:]], block.offset + done):
                 done += count
-        if zlib.crc32(data) != block.checksum:
+        if xxh3_64_intdigest(data) != block.checksum:
             raise DataLostError(f"{self._where} was damaged; check that disk, or name another")
         return data
 

@@ -12,6 +12,7 @@ from typing import Any, ParamSpec, Protocol, TypeAlias, TypeGuard, cast
 
 import numpy as np
 
+from shuttle.buffers import free_idle
 from shuttle.errors import InputError, UsageError
 from shuttle.session.background import job_call
 from shuttle.session.conclusion import CommandScope
@@ -155,6 +156,7 @@ def _run_command(
         raise UsageError('no inputs were given; "-" is standard input')
     with CommandScope() as scope:
         with ExitStack() as stack:
+            stack.callback(free_idle)
             names = [_name(path) for path in paths]
             request = open_request(names, None if output is None else _name(output), options, stack)
             report = run_request(request, job, scope)

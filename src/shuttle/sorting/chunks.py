@@ -48,6 +48,11 @@ class Framing:
         assert self.delimiter is not None
         return Dialect(self.delimiter, self.endings[0], -self.quotes, self.escapes, self.spaces)
 
+    def piece_size(self, chunk_size: int) -> int:
+        """Bytes to read at a time. A piece of a table costs many calls, so it is larger."""
+        is_table = bool(self.closing)
+        return min(max(chunk_size // 8 * is_table, _PIECE), 4 * _PIECE)
+
     def next_start(self, data: Bytes, start: int, end: int) -> int | None:
         """The position after the first ending in `data[start:end]`."""
         step = _LOOK_AHEAD
@@ -182,7 +187,7 @@ class Chunk:
             s for each in self.slices if isinstance(s := each.input.source, PrefetchedSource)
         ]
         if self.is_local or any(source.is_ahead for source in fetched):
-            yield from self._read(framing, _PIECE, evidence)
+            yield from self._read(framing, framing.piece_size(self.size), evidence)
         elif fetched or self.size <= _REMOTE_PIECE:
             yield from self._read(framing, _REMOTE_PIECE, evidence)
         else:  # outside a job, where no worker has begun on it

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
 
 # Before each block that streams to the client: its part, and how many parts there are.
 _LABEL = struct.Struct("<II")
-_GROUPED_AT_ONCE = MIB  # stays in cache
+_GROUPED_AT_ONCE = 4 * MIB  # each folder of a piece costs a few calls
 _SAMPLED_RANGES = 64
 _FOLDER_SAMPLES = 32  # from each of those
 
@@ -318,7 +318,8 @@ def sort_by_folder(
     source: Ranges, splitters: Sequence[Splitter], attempt: Attempt, keys: Range
 ) -> Sorted:
     count = Counter[str]()
-    pieces = in_pieces(source.records(attempt, keys, count), _GROUPED_AT_ONCE)
+    size = min(_GROUPED_AT_ONCE, source.layout.run_size // 4)
+    pieces = in_pieces(source.records(attempt, keys, count), size)
     done = push_runs(attempt, _folder_sorter(source).sort(pieces, attempt.index, splitters))
     return done._replace(records=count.total())
 

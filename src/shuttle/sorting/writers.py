@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
+from shuttle.buffers import new_bytes
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import GIB, MIB
@@ -150,7 +151,7 @@ def record_starts(format: Format, piece: Loaded) -> Offsets:
 
 def in_pieces(records: Iterable[Bytes], size: int) -> Iterator[Loaded]:
     """Buffers of records, joined until they have `size` bytes. Each is valid until the next."""
-    data, filled = np.empty(2 * size + SLACK, np.uint8), 0
+    data, filled = new_bytes(2 * size + SLACK), 0
     for buffer in records:
         if filled + len(buffer) + SLACK > len(data):
             data = np.resize(data, filled + len(buffer) + SLACK)

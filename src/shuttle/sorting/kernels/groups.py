@@ -210,6 +210,8 @@ def scatter_items(table: HashTable, positions: Offsets, out: Bytes) -> None:
         if load8(items, at) != _DEAD:
             partition = get(table.partitions, index)
             to = get(positions, partition)
+            prefetch(out, to + 256)
+            prefetch(out, to + 320)
             copy_over(out, to, items, at, begin + size - at)
             put(positions, partition, to + begin + size - at)
         at = begin + size

@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from shuttle.buffers import new_bytes
 from shuttle.kernels.jit import Bytes, Words
 from shuttle.kernels.scratch import SLACK, Scratch
 from shuttle.sorting.chunks import Loaded
@@ -83,7 +84,7 @@ class EntrySorter(Sorter):
         after_ties = _as_block([each.key for each in splitters if each.chunk > index])
         size = sum(map(len, batches))
         most_blocks = size // self.block_size + len(splitters) + 1
-        run = np.empty(size + PADDING * most_blocks + SLACK, np.uint8)
+        run = new_bytes(size + PADDING * most_blocks + SLACK)
         runs = [before_ties, *([batch] for batch in batches), after_ties]
         blocks = list(self._merge(runs, False, run))
         repeats = blocks.pop().repeats if blocks[-1].repeats else 0
@@ -161,11 +162,13 @@ class EntrySorter(Sorter):
         return self.format.descending
 
 
-def entries_of(format: Format, chunk: Iterable[Loaded], scratch: Scratch) -> Iterator[Entries]:
-    """The entries of a chunk, in batches of one to `BATCH`."""
+def entries_of(
+    format: Format, chunk: Iterable[Loaded], scratch: Scratch, most: int = BATCH
+) -> Iterator[Entries]:
+    """The entries of a chunk, in batches of one to `most`."""
     for piece in map(format.widened, chunk):
         format.prepare(piece)
-        yield from (entries for entries in format.entries(piece, BATCH, scratch) if entries.total)
+        yield from (entries for entries in format.entries(piece, most, scratch) if entries.total)
 
 
 def with_words(entries: Entries, words: Words, scratch: Scratch) -> Entries:

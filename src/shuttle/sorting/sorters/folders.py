@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shuttle.buffers import joined
 from shuttle.kernels.jit import Bytes
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.sorters import Block, SortedRun, Sorter, Splitter
@@ -80,13 +81,13 @@ class FolderSorter(Sorter):
         pieces, records, size = list[Any](), 0, 0
         for folder, count, data in groups:
             if pieces and size + len(data) > self.block_size:
-                yield Block(np.frombuffer(b"".join(pieces), np.uint8), records, size, partition)
+                yield Block(joined(pieces), records, size, partition)
                 pieces, records, size = [], 0, 0
             name = folder.encode()
             pieces += _HEADER.pack(count, len(data), len(name)), name, data
             records, size = records + count, size + len(data)
         if pieces:
-            yield Block(np.frombuffer(b"".join(pieces), np.uint8), records, size, partition)
+            yield Block(joined(pieces), records, size, partition)
 
     def _sample_keys(self, sample: Loaded) -> list[Any]:
         return [folder for folder, rows in self.grouper()(sample) for _ in range(len(rows))]

@@ -13,8 +13,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from shuttle.buffers import new_bytes
 from shuttle.kernels.jit import Bytes, Words
 from shuttle.kernels.scratch import SLACK, Scratch
+from shuttle.sizes import MIB
 from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.kernels import groups as kernels
 from shuttle.sorting.kernels.entries import FIELDS, PADDING, Entries
@@ -23,10 +25,13 @@ from shuttle.sorting.kernels.sort import GREATEST
 from shuttle.sorting.keys.random import secrets_of
 from shuttle.sorting.sorters import Block, SortedRun, Splitter
 from shuttle.sorting.sorters.entries import BATCH, EntrySorter, entries_of, with_words
+from shuttle.sorting.writers import in_pieces
 
 Items: TypeAlias = Iterator[tuple[Entries, Words]]
 
 _RECORD_BITS = 40  # a record's place is its chunk's index and, in this many bits, its own
+_BATCH = 4 * BATCH  # nothing here needs a batch to stay in cache, and each costs many calls
+_JOINED = MIB  # of blocks, which are often small
 _FIRST_SLOTS = 1 << 14
 # Once a chunk has shown this many groups with few repeats, it combines only into those. The table
 # then stays in cache, and the commonest groups, which would make a partition large, are in it.
@@ -48,7 +53,7 @@ class GroupSorter(EntrySorter):
         self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
     ) -> Iterator[SortedRun]:
         groups, place = _Groups(self, len(splitters) + 1), index << _RECORD_BITS
-        for entries in entries_of(self.format, chunk, Scratch()):
+        for entries in entries_of(self.format, chunk, Scratch(), _BATCH):
             numbers = np.arange(place, place + entries.total)
             if self.format.counted:
                 numbers[:] = 1
@@ -71,7 +76,8 @@ class GroupSorter(EntrySorter):
         groups, pending, repeats = _Groups(self, 1, scratch, items), [hashes], 0
         while pending:
             wanted, seen = pending.pop(), 0
-            batches = (each for b in read() for each in _items(b, len(b) - PADDING, scratch))
+            joined = in_pieces((block[:-PADDING] for block in read()), _JOINED)
+            batches = (each for own in joined for each in _items(own.data, own.size, scratch))
             for entries, numbers in batches:
                 seen += entries.total
                 if any(groups.add(entries, numbers, wanted)):
@@ -110,7 +116,7 @@ class KeptSorter(EntrySorter):
     def _as_run(self, piece: Loaded, ends: Sequence[int]) -> SortedRun:
         """`ends` has the first place that is beyond each partition."""
         size = piece.size + piece.size // 64  # a key may turn a short header into a long one
-        out = np.empty(size + PADDING * (size // self.block_size + len(ends)) + SLACK, np.uint8)
+        out = new_bytes(size + PADDING * (size // self.block_size + len(ends)) + SLACK)
         blocks, at = [], 0
         for partition, end in enumerate(ends):
             while True:
@@ -150,6 +156,12 @@ def _items(data: Bytes, size: int, scratch: Scratch) -> Items:
             yield Entries(data, table, numbers, count, False), numbers
 
 
+def _no_slots(count: int) -> Words:
+    slots = new_bytes(8 * count)
+    slots[:] = 0
+    return slots.view(np.int64)
+
+
 class _Groups:
     """A hash table that grows up to its sorter's `run_size`."""
 
@@ -164,8 +176,8 @@ class _Groups:
         self._secrets, self._scratch = secrets_of(sorter.seed), scratch or Scratch()
         self._room = sorter.run_size
         self._table = HashTable(
-            slots=np.zeros(
-                max(1 << min(expected, self._room // 128).bit_length() + 1, _FIRST_SLOTS), np.int64
+            slots=_no_slots(
+                max(1 << min(expected, self._room // 128).bit_length() + 1, _FIRST_SLOTS)
             ),
             items=self._scratch.take("groups", self._room, np.uint8),
             partitions=self._scratch.take("homes", self._room // kernels.ITEM_OVERHEAD, np.int32),
@@ -200,7 +212,7 @@ class _Groups:
                 return
             if 2 * self.count >= len(table.slots):
                 more = len(table.slots) * (4 if 64 * len(table.slots) < self._room // 8 else 2)
-                self._table = table._replace(slots=np.zeros(more, np.int64))
+                self._table = table._replace(slots=_no_slots(more))
                 kernels.move_slots(table.slots, self._table.slots)
             elif self.count > 1 and len(wanted) > 1:
                 yield True
@@ -211,7 +223,7 @@ class _Groups:
         """The items as a run with one block for each partition. This clears the table."""
         records, sizes = self._table.totals.reshape(-1, 2).T
         edges = np.append(0, np.cumsum((sizes + PADDING) * (sizes > 0)))
-        out = np.empty(edges[-1] + SLACK, np.uint8)
+        out = new_bytes(int(edges[-1]) + SLACK)
         kernels.scatter_items(self._table, edges.copy(), out)
         blocks = [
             Block(out[start:end], int(records[i]), end - start - PADDING, i)
