@@ -1,5 +1,6 @@
 """`shuttle compile`: fill the cache of kernels, by running a small job of each kind."""
 
+import gzip
 import importlib.util
 import logging
 import tempfile
@@ -98,6 +99,8 @@ def _convert(folder: Path) -> None:
         parts = folder / f"parts-of-{source.stem}"
         compact(source, parts, to="parquet", partition_by="n")
         compact(parts, folder / "converted.jsonl")
+    (large := folder / "large.gz").write_bytes(gzip.compress(40 * _WORDS.encode(), 0))
+    compact(large, folder / "output")
 
 
 def _parquet(path: Path) -> Path:

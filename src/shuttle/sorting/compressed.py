@@ -13,6 +13,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from shuttle.buffers import new_bytes
 from shuttle.errors import InputError
 from shuttle.kernels.scratch import SLACK
 from shuttle.settings.sections import LatencySettings
@@ -27,7 +28,6 @@ from shuttle.sorting.quoting import unclosed_quote
 from shuttle.storage import Source
 from shuttle.storage.prefetch import FileRange, PrefetchedSource, Prefetcher
 
-_PIECE = MIB  # stays in cache from being decompressed to being sorted
 _REMOTE_READ = 8 * MIB
 _LOOK_AHEAD = 256 * KIB
 _ROW = 4 * KIB
@@ -72,7 +72,8 @@ class PackedRange:
         source = file.source
         is_near = source.location.is_local or getattr(source, "is_ahead", False)
         step = MIB if is_near else _REMOTE_READ
-        for each in self.codec.members(packed_blocks(source, first, step, step), file.name):
+        packed = packed_blocks(source, first, step, step)
+        for each in self.codec.members(packed, file.name, source.size):
             if isinstance(each, int):
                 if is_own and first + each >= self.end:
                     is_own = not self._is_next_range(first + each)
@@ -99,7 +100,7 @@ class CompressedChunk:
     """Work that is several small compressed files, a large one, or a range of one."""
 
     ranges: tuple[PackedRange, ...]
-    piece_size: int = _PIECE
+    piece_size: int = MIB
 
     @property
     def size(self) -> int:
@@ -147,7 +148,7 @@ def split(
     inputs: Sequence[Input], framing: Framing, chunk_size: int
 ) -> Iterator[Chunk | CompressedChunk]:
     """Chunks of about `chunk_size` bytes, in input order. No compressed file is cut."""
-    piece_size = min(chunk_size, _PIECE)
+    piece_size = min(chunk_size, framing.piece_size(chunk_size))
     for is_packed, group in itertools.groupby(inputs, lambda each: bool(each.packing)):
         if not is_packed:
             yield from chunks.split(list(group), framing, chunk_size)
@@ -225,7 +226,7 @@ class _Piece:
 
     def __init__(self, capacity: int, framing: Framing) -> None:
         self.size = 0
-        self._data = np.empty(capacity + _ROW + SLACK, np.uint8)
+        self._data = new_bytes(capacity + _ROW + SLACK)
         self._capacity, self._framing = capacity, framing
         self._origins: list[Origin] = []
 

@@ -22,6 +22,7 @@ _MEMBER = 4 * MIB  # large enough to compress as well as one stream would
 _INPUT = 128 * KIB  # for a decompressor at a time: it copies what follows the end of a member
 _SEARCH = 256 * KIB, 8 * MIB
 _LONGEST_MAGIC = 10
+_LARGE_FILE, _LARGE_MEMBER = MIB, 128 * KIB  # packed; a member is judged by the one before
 _PROBE = 64 * KIB
 _QUICK_LEVELS, _USUAL_LEVEL = (1, 4, 5), 6  # of libdeflate
 _QUICK_GROWTH = 1.06
@@ -36,7 +37,8 @@ class Codec:
 
     `compress` and `decompressor` take the library `module`, which is imported when it is needed,
     unless another is the `compressing_module`.
-    If it is `padded`, zero bytes may follow a member.
+    If it is `padded`, zero bytes may follow a member. `large_decompressor` takes a member's first
+    bytes, and may give one that is quicker but slow to start.
     """
 
     name: str
@@ -47,20 +49,22 @@ class Codec:
     padded: bool = False
     end_mark: bytes = b""
     compressing_module: str = ""
+    large_decompressor: Callable[[Any], Any] = lambda _: None
 
     def read(self, packed: Iterable[Buffer], name: str) -> Iterator[bytes]:
         """The content of all members, in blocks of up to 1 MiB."""
         return (each for each in self.members(packed, name) if isinstance(each, bytes))
 
-    def members(self, packed: Iterable[Buffer], name: str) -> Iterator[bytes | int]:
+    def members(self, packed: Iterable[Buffer], name: str, size: int = 0) -> Iterator[bytes | int]:
         """As `read`, with the offset in `packed` of each member before its content.
 
+        Given the `size` of the file, a block may be a view that is valid only until the next.
         The libraries' own `open` gives no offsets, and some stop silently at a damaged member.
         """
         new = partial(self.decompressor, import_module(self.module))
         views = map(as_bytes, packed)
         steps = (view[at : at + _INPUT] for view in views for at in range(0, len(view), _INPUT))
-        member, taken = None, 0
+        member, taken, start = None, 0, -_LARGE_MEMBER
         header, is_empty = b"", True  # of the last member
         try:
             for step in steps:
@@ -71,8 +75,11 @@ class Codec:
                         if self.padded and not data[0] and taken > len(data):
                             data = bytes(data).lstrip(b"\0")
                             continue
-                        yield taken - len(data)
-                        member, header, is_empty = new(), b"", True
+                        last, start = start, taken - len(data)
+                        yield start
+                        is_large = size >= _LARGE_FILE and start - last >= _LARGE_MEMBER
+                        member = (is_large and self.large_decompressor(data)) or new()
+                        header, is_empty = b"", True
                     header += data[: len(_BGZF_HEADER) - len(header)]
                     if content := member.decompress(data, MIB):
                         is_empty = False
@@ -149,6 +156,12 @@ def _bgzf_members(deflate: Any, data: bytearray) -> bytes:
     return b"".join(pieces)
 
 
+def _inflater(start: Buffer) -> Any:
+    from shuttle.sorting.inflating import Inflater  # only gzip needs its libraries
+
+    return Inflater.of(as_bytes(start))
+
+
 _GZIP_BITS = 31  # zlib's largest window, with gzip's header and checksum
 _GZIP = Codec(
     "gzip",
@@ -158,6 +171,7 @@ _GZIP = Codec(
     lambda zlib: zlib._ZlibDecompressor(_GZIP_BITS),  # as the standard library's gzip does
     padded=True,
     compressing_module="deflate",  # which is quicker, but cannot read a stream
+    large_decompressor=_inflater,
 )
 _BGZF = replace(
     _GZIP,
