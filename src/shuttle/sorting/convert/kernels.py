@@ -7,7 +7,18 @@ Cell i is `data[begins[i]:ends[i]]`, or `data[starts[i]:starts[i + 1]]`, and is 
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.kernels.intrinsics import copy, find, get, load8, minus, plus, put, store8
+from shuttle.kernels.intrinsics import (
+    copy,
+    find,
+    get,
+    load8,
+    matches64,
+    minus,
+    plus,
+    put,
+    store8,
+    trailing_zeros,
+)
 from shuttle.kernels.jit import Bytes, Offsets, inline, kernel, routine
 from shuttle.sorting.cells.dates import day_number, digit_pairs
 from shuttle.sorting.cells.scan import is_digit, packed, peek, peek_word
@@ -32,7 +43,7 @@ from shuttle.sorting.conversion import (
 )
 from shuttle.sorting.kernels.entries import copy_over, shared_length
 from shuttle.sorting.kernels.json import read_hex, skip_space, skip_string, unescape
-from shuttle.sorting.keys.words import HIGH_BITS
+from shuttle.sorting.keys.words import EACH, HIGH_BITS, LOW_BITS
 
 Flags = NDArray[np.bool_]
 
@@ -149,6 +160,36 @@ def _number(data: Bytes, at: int, end: int, is_json: bool) -> tuple[int, int, in
 
 
 @inline
+def _non_digits(text: int) -> int:
+    """The high bit of each of 8 bytes that is no digit."""
+    word = text ^ _ZERO * EACH
+    return int((plus(word & LOW_BITS, (0x80 - 10) * EACH) | word) & HIGH_BITS)
+
+
+@inline
+def _short_number(data: Bytes, at: int, end: int) -> tuple[int, int, int]:
+    """As `_number`, for up to 8 bytes with no sign or exponent. It has no loop to mispredict."""
+    size, text = end - at, load8(data, at)
+    others = _non_digits(text) & ~(-1 << 4 * size << 4 * size)
+    whole = min(trailing_zeros(others) >> 3, size)
+    scale = max(size - whole - 1, 0)
+    has_point = (others & minus(others, 1) == 0) & (get(data, at + whole) == _POINT) & (scale > 0)
+    is_plain = (whole == 1) | (whole > 1) & (text & 0xFF != _ZERO)
+    if not is_plain & ((others == 0) | has_point):
+        return 0, 0, 0
+    padded = PADDED * ((scale > 1) & (get(data, end - 1) == _ZERO))
+    return FRACTION | padded if others else INTEGER, whole, scale
+
+
+@inline
+def _has_backslash(data: Bytes, at: int, end: int) -> bool:
+    """For a short cell, this is quicker than a call of `find`."""
+    if end - at > 64:
+        return bool(find(data, at, end, _BACKSLASH) < end)
+    return bool(trailing_zeros(matches64(data, at, _BACKSLASH)) < end - at)
+
+
+@inline
 def _day(data: Bytes, at: int) -> int:
     """The `day_number` of an ISO date, or a negative number."""
     years, days = digit_pairs(load8(data, at), _MONTH), digit_pairs(load8(data, at + 2), _DAY)
@@ -221,7 +262,7 @@ def profile_cells(
     small that the caller must see if a double holds it, or else the number of rows."""
     kinds, most_whole = get(profile, KINDS), get(profile, WHOLE)
     least_scale, most_scale = get(profile, LEAST_SCALE), get(profile, MOST_SCALE)
-    values = 0
+    values, texts, first_text = 0, get(profile, TEXTS), get(profile, FIRST_TEXT)
     while row < len(valid):
         at, end = get(begins, row), get(ends, row)
         first = get(data, at)
@@ -232,23 +273,29 @@ def profile_cells(
         elif is_json and (first == _BRACE) | (first == _BRACKET):
             kind = OBJECT if first == _BRACE else ARRAY
         elif is_json and first == _QUOTE:
-            kind = OPAQUE if _has_half_pair(data, at, end) else TEXT
+            is_opaque = _has_backslash(data, at, end) and _has_half_pair(data, at, end)
+            kind = OPAQUE if is_opaque else TEXT
         else:
-            kind, whole, scale = _number(data, at, end, is_json)
+            kind = whole = scale = 0
+            if end - at <= 8:
+                kind, whole, scale = _short_number(data, at, end)
+            elif (end - at >= 10) & (get(data, at + 4) == _MINUS):
+                kind = _moment(data, at, end)
+            if not kind:
+                kind, whole, scale = _number(data, at, end, is_json)
             most_whole = max(most_whole, whole)
             if scale:
                 least_scale, most_scale = min(least_scale, scale), max(most_scale, scale)
-            if not kind and end - at >= 10:
-                kind = _moment(data, at, end)
             kind = kind or _word(data, at, end)
             values += kind != TEXT
         if kind == TEXT:
-            put(profile, TEXTS, get(profile, TEXTS) + 1)
-            put(profile, FIRST_TEXT, min(get(profile, FIRST_TEXT), row))
+            texts, first_text = texts + 1, min(first_text, row)
         kinds |= kind & ~_DOUBTFUL
         if kind & _DOUBTFUL:
             break
         row += 1
+    put(profile, TEXTS, texts)
+    put(profile, FIRST_TEXT, first_text)
     put(profile, KINDS, kinds)
     put(profile, WHOLE, most_whole)
     put(profile, LEAST_SCALE, least_scale)
@@ -336,7 +383,7 @@ def gather(
         put(starts, row, size)
         is_string = is_json and at < end and get(data, at) == _QUOTE
         at, end = at + is_string, end - is_string
-        if is_string and find(data, at, end, _BACKSLASH) < end:
+        if is_string and _has_backslash(data, at, end):
             size = unescape(data, at, end, out, size)
         else:
             copy_over(out, size, data, at, end - at)
@@ -345,10 +392,19 @@ def gather(
 
 
 @inline
+def _after_digits(data: Bytes, at: int) -> int:
+    """Passes up to 8 digits."""
+    return at + (trailing_zeros(_non_digits(load8(data, at))) >> 3)
+
+
+@inline
 def _value_end(data: Bytes, at: int) -> int:
     if get(data, at) == _QUOTE:
         return skip_string(data, at + 1)[0]
     depth = 0
+    if get(data, at) | _SPACE != _BRACE:  # digits, and then any point and more of them
+        at = _after_digits(data, at)
+        at = _after_digits(data, at + (get(data, at) == _POINT))
     while True:
         byte = get(data, at)
         is_closing = byte | _SPACE == _BRACE + _CLOSES

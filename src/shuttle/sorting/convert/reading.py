@@ -18,6 +18,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shuttle.buffers import new_bytes
 from shuttle.errors import UsageError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK, Scratch
@@ -46,6 +47,7 @@ from shuttle.sorting.kernels.csv import Dialect, unquote
 from shuttle.sorting.writers import Texts, in_pieces
 
 _MOST_CELLS = 1 << 20  # in one batch
+_FIRST_LINES = 16  # which suggest the names that the others have
 _NONE = 1 << 62
 _NO_PROFILE = np.array([0, 0, _NONE, 0, 0, 0, _NONE])
 _SURELY_TEXT = 100  # a column with this many more texts than values is profiled no further
@@ -78,7 +80,7 @@ class TextCells(NamedTuple):
         return self.data[self.begins[row] : self.ends[row]].tobytes().decode(errors="replace")
 
     def gathered(self, unescape: bool = False) -> Texts:
-        out = np.empty(self.ends.sum() - self.begins.sum() + SLACK, np.uint8)
+        out = new_bytes(int(self.ends.sum() - self.begins.sum()) + SLACK)
         starts = np.empty(len(self.valid) + 1, np.int64)
         kernels.gather(self.data, self.begins, self.ends, unescape, out, starts)
         return Texts(out, starts)
@@ -94,9 +96,10 @@ class TextCells(NamedTuple):
 
 @dataclass(frozen=True)
 class TextReader(ABC):
-    """Reads one format's records for a `conversion`."""
+    """Reads one format's records for a `conversion`, into tables of about `table_size` bytes."""
 
     conversion: Conversion
+    table_size: int
 
     @property
     @abstractmethod
@@ -154,7 +157,7 @@ class TextReader(ABC):
     def tables(self, records: Iterable[Bytes]) -> Iterator[pa.Table]:
         schema, given = self.schema, self._given_types
         # Each column costs a few calls, however few its rows.
-        for piece in in_pieces(records, min(MIB + 32 * KIB * len(schema), 16 * MIB)):
+        for piece in in_pieces(records, min(self.table_size + 32 * KIB * len(schema), 16 * MIB)):
             for columns in self._columns(self._in_utf8(piece), schema.names):
                 pairs = zip(columns, schema, strict=True)
                 arrays = [
@@ -454,6 +457,8 @@ class JsonReader(TextReader):
 
     def _values(self, lines: TextCells, known: list[str]) -> Iterator[tuple[str, TextCells]]:
         """Each name that the lines may have, with its values."""
+        first = Members.of(lines.taken(slice(_FIRST_LINES))).by_name()
+        known = list(dict.fromkeys([*known, *filter(_is_unicode, first)]))
         if columns := _known_fields(lines, known):
             yield from zip(known, columns, strict=True)
             return
@@ -564,7 +569,7 @@ def _prints_as(number: float, text: str) -> bool:
     return Decimal(f"{number:.{len(exact.as_tuple().digits) - 1}e}") == exact
 
 
-def text_reader(format: Format, conversion: Conversion) -> TextReader:
+def text_reader(format: Format, conversion: Conversion, table_size: int = MIB) -> TextReader:
     if isinstance(format, Csv):
-        return CsvReader(conversion, format)
-    return JsonReader(conversion, is_checked=isinstance(format, JsonLines))
+        return CsvReader(conversion, table_size, format)
+    return JsonReader(conversion, table_size, is_checked=isinstance(format, JsonLines))

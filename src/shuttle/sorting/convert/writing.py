@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
+from shuttle.buffers import new_bytes
 from shuttle.errors import InputError, UsageError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
@@ -41,6 +42,7 @@ from shuttle.storage import Buffer
 from shuttle.storage.store import as_bytes
 
 _ROW_GROUP = 48 * MIB
+_LARGEST_TABLE = 4 * MIB  # of text that is converted at a time
 _USUAL_CODEC = "snappy"  # as Spark, Arrow and DuckDB write
 
 
@@ -120,7 +122,7 @@ class TableWriter(RecordWriter):
         self.reader: TableReader = (
             ParquetReader(conversion, format)
             if isinstance(format, Parquet)
-            else text_reader(format, conversion)
+            else text_reader(format, conversion, min(max(memory // 8, MIB), _LARGEST_TABLE))
         )
         self.schema, dropped = self.reader.schema, self.reader.partition_columns
         if len(set(dropped)) < len(dropped):
@@ -144,7 +146,7 @@ class TableWriter(RecordWriter):
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         codes = np.array([numbers[name] for name in names], np.min_scalar_type(len(names)))[codes]
         order = codes.argsort(kind="stable")
-        rows = Texts(np.empty(piece.size + SLACK, np.uint8), np.empty_like(starts))
+        rows = Texts(new_bytes(piece.size + SLACK), np.empty_like(starts))
         kernels.gather(piece.data, starts[order], starts[1:][order], False, rows.data, rows.starts)
         first = 0
         for name, count in zip(numbers, np.bincount(codes).tolist(), strict=True):
