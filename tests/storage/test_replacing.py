@@ -171,7 +171,9 @@ def test_a_run_that_died_amid_its_swap_cannot_undo_a_later_one(tmp_path, monkeyp
     with monkeypatch.context() as patch, pytest.raises(StoreError, match="the disk is gone"):
         patch.setattr(folder.store, "rename", failing(None, itertools.count(), 0))
         first.publish(receipts)
-    storage.put_file(claims.Claim(folder, "token").place / "wanted", [])  # as a kill leaves it
+    storage.put_file(
+        claims.FolderClaim(folder, "token").place / "wanted", []
+    )  # as a kill leaves it
     second, others = staged(folder, OTHER, "other")
     second.publish(others)
     with pytest.raises(AccessError, match="changed meanwhile"):

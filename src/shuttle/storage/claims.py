@@ -25,7 +25,7 @@ _PAUSE = 0.5
 
 
 @dataclass(frozen=True)
-class Claim:
+class FolderClaim:
     """That of the run with `token`, on `folder`. It is swept with the run's other hidden files."""
 
     folder: Location

@@ -13,7 +13,7 @@ from shuttle import cancel
 from shuttle.errors import ShuttleError, UsageError
 from shuttle.storage import leases
 from shuttle.storage.attributes import NO_ATTRIBUTES, Attributes
-from shuttle.storage.claims import Claim
+from shuttle.storage.claims import FolderClaim
 from shuttle.storage.errors import AccessError, not_found
 from shuttle.storage.replacing import OldFiles, free_names, replace_files
 from shuttle.storage.search import SUCCESS, natural_key
@@ -236,7 +236,7 @@ def stage_folder(
     try:
         _make_folders(place, inner)
         if moves_files:
-            Claim(folder, token).open()
+            FolderClaim(folder, token).open()
         in_parallel(begin, range(len(names)))
     except BaseException:
         with suppress(ShuttleError), cancel.shielded():
@@ -275,13 +275,13 @@ class StagedFolder(Staged):
         else:
             super().abort()
         if self.names:
-            Claim(self.location, self.token).discard()
+            FolderClaim(self.location, self.token).discard()
 
     def _publish(self, receipts: Sequence[Receipt], durable: bool) -> None:
         moves = self.place != self.location
         if self.names:
             add, sizes = partial(self._add, receipts, durable), [each.size for each in receipts]
-            replace_files(Claim(self.location, self.token), self.old, self.names, sizes, add)
+            replace_files(FolderClaim(self.location, self.token), self.old, self.names, sizes, add)
             return
         if moves and file_info(self.place) is None:
             if file_info(self.location / SUCCESS) is None:

@@ -13,7 +13,7 @@ import posixpath
 import re
 from collections.abc import Callable, Iterable, Sequence
 
-from shuttle.storage.claims import Claim
+from shuttle.storage.claims import FolderClaim
 from shuttle.storage.errors import AccessError, writing
 from shuttle.storage.local import sync
 from shuttle.storage.search import REPLACING, SUCCESS, not_data
@@ -79,7 +79,7 @@ def free_names(names: Sequence[str], old: OldFiles) -> list[str]:
 
 
 def replace_files(
-    claim: Claim,
+    claim: FolderClaim,
     old: OldFiles,
     names: Sequence[str],
     sizes: Sequence[int],
