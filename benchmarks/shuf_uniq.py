@@ -4,17 +4,27 @@ import json
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from benchmarks import data, inputs
-from benchmarks.measure import RATIO, SHUTTLE, Timing, digest, print_header, print_row, time_process
+from benchmarks.measure import (
+    FIGURES,
+    RATIO,
+    SHUTTLE,
+    cells,
+    digest,
+    peer_ratio,
+    print_header,
+    print_row,
+    time_process,
+)
 
 SIZES = ["200M", "2G"]
 _PEERS = ["Polars", "DuckDB", "Polars eager", "GNU"]  # the likely fastest first
+_TOOLS = ["shuttle", *_PEERS]
 _PEER = [sys.executable, Path(__file__).with_name("peer_shuf_uniq.py")]
 _FLAGS = {
     "shuf": "shuf --seed=1",
@@ -84,7 +94,7 @@ CASES = {
 
 
 def run(bench):
-    print_header("case: time, CPU time, memory", "shuttle", *_PEERS, RATIO)
+    print_header(FIGURES, *_TOOLS, RATIO)
     for name, case in CASES.items():
         if bench.cases.search(name):
             print_row(name, *_compare(bench, case))
@@ -97,22 +107,19 @@ def _compare(bench, case):
     )
     target = bench.folder / f"output{source.suffix}"
     time_process(_command("shuttle", case, small, target))  # compiles the kernels
-    timings, outputs, fastest = {}, {}, None
-    for tool in filter(bench.tools.search, ["shuttle", *_PEERS]):
-        if line := _command(tool, case, source, target):
-            before = partial(_reset, source, target)
-            timing = timings[tool] = bench.time(line, before, {"LC_ALL": "C"}, fastest)
-            if isinstance(timing, Timing):
-                outputs[tool] = _fingerprint(case, target)
-                if tool in _PEERS:
-                    fastest = min(fastest or timing.seconds, timing.seconds)
+    tools, outputs = filter(bench.tools.search, _TOOLS), {}
+    timings = bench.alternate(
+        {tool: line for tool in tools if (line := _command(tool, case, source, target))},
+        lambda _: _reset(source, target),
+        lambda tool: outputs.update({tool: _fingerprint(case, target)}),
+        _PEERS,
+        {"LC_ALL": "C"},
+    )
     for path in [target] if bench.keeps_inputs else [target, source]:
         path.unlink(missing_ok=True)
     if len(set(outputs.values())) > 1:
         sys.exit(f"the outputs differ: {outputs}")
-    cells = [_cell(timings[tool]) if tool in timings else "" for tool in ["shuttle", *_PEERS]]
-    ours = timings.get("shuttle")
-    return *cells, f"{fastest / ours.seconds:.2f}" if ours and fastest else ""
+    return *cells(timings, _TOOLS), peer_ratio(timings, _PEERS)
 
 
 def _command(tool, case, source, target):
@@ -128,12 +135,6 @@ def _command(tool, case, source, target):
         types = {name: "i" if kind == pl.Int64 else "s" for name, kind in schema.items()}
     job = {"job": case.job, "format": case.format, "by": case.by, "types": types}
     return [*_PEER, tool, json.dumps(job | {"source": str(source), "target": str(target)})]
-
-
-def _cell(timing):
-    if not isinstance(timing, Timing):
-        return timing or "failed"
-    return f"{timing.seconds:.2f} s, {timing.cpu:.2f} s, {timing.memory / 1e6:,.0f} MB"
 
 
 def _reset(source, target):

@@ -61,11 +61,12 @@ def _compare(bench, case, tools, scheduler):
         warmed = "--scheduler" if scheduler else "shuttle"
         time_process(command(warmed, replace(small, source=source(300_000))))
 
-    outputs = {}
+    outputs, sizes = {}, {}
 
     def note_output(tool):
         if work.writes and tool != "copy":
             outputs[tool] = _fingerprint(target)
+            sizes[tool] = target.stat().st_size
 
     commands = {tool: line for tool in tools if (line := command(tool, work))}
     timings = bench.alternate(commands, lambda _: _reset(work), note_output, PEERS, _ENV, WARM)
@@ -75,7 +76,10 @@ def _compare(bench, case, tools, scheduler):
     if len(ours) > 1 or (theirs and not ours <= theirs):
         sys.exit(f"the outputs differ: {outputs}")
     timings |= {tool: "other output" for tool in outputs if ours and outputs[tool] not in ours}
-    return *cells(timings, _TOOLS), peer_ratio(timings, PEERS)
+    ratio = peer_ratio(timings, PEERS)
+    for tool, size in sizes.items() if case.suffix else ():
+        timings[tool] = f"{timings[tool]}; {size / 1e6:,.1f} MB written"
+    return *cells(timings, _TOOLS), ratio
 
 
 def _reset(work):

@@ -72,6 +72,7 @@ CASES = {
     "CSV, 100 columns": _table(data.wide, "csv", "id"),
     "CSV, TPC-H": _table(data.lineitem, "csv", "l_shipdate", "l_orderkey", "l_linenumber"),
     "CSV, 40 gzip files": _table(data.sales, "csv", "id", packing="drops"),
+    "CSV, gzip to gzip": _table(data.sales, "csv", "id", packing="gz", suffix=".gz"),
     "TSV, text": _table(data.sales, "tsv", "customer"),
     "JSON Lines, a number": _table(data.sales, "jsonl", "id"),
     "JSON Lines, text": _table(data.sales, "jsonl", "customer"),

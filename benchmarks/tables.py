@@ -46,36 +46,41 @@ CASES = {
 
 
 def run(bench):
-    from benchmarks.measure import RATIO, SHUTTLE, Timing, print_header, print_row, time_process
+    from benchmarks import measure  # which the peers should not wait for
 
-    print_header("case", *_TOOLS, RATIO)
-    for name, case in CASES.items():
-        if not bench.cases.search(name):
-            continue
-        source, target = (
-            _generate(bench.folder, case.source, bench.size),
-            bench.folder / case.target,
-        )
-        ours = [SHUTTLE, *case.command.split(), "--quiet", "-o", target]
-        _remove(target)
-        time_process([*ours, _generate(bench.folder, case.source, 3_000_000)])  # compiles kernels
-        timings, outputs = {}, {}
-        for tool in filter(bench.tools.search, _TOOLS):
-            peer = [sys.executable, "-m", __name__, tool, name, source, target]
-            line = [*ours, source] if tool == "shuttle" else peer
-            timings[tool] = bench.time(line, partial(_remove, target))
-            if timings[tool]:
-                outputs[tool] = _fingerprint(target)
-        _remove(target)
-        if len(set(outputs.values())) > 1:
-            sys.exit(f"the outputs differ: {outputs}")
-        seconds = {tool: each.seconds for tool, each in timings.items() if isinstance(each, Timing)}
-        own = seconds.pop("shuttle", None)
-        cells = (timings.get(tool, "") for tool in _TOOLS)
-        shown = [each and f"{each}, {each.cpu:.1f} s of CPU" for each in cells]
-        print_row(name, *shown, f"{min(seconds.values()) / own:.2f}" if own and seconds else "")
-        if not bench.keeps_inputs:
-            _remove(source)
+    measure.print_header(measure.FIGURES, *_TOOLS, measure.RATIO)
+    for name in filter(bench.cases.search, CASES):
+        timings = _compare(bench, name)
+        ratio = measure.peer_ratio(timings, _TOOLS[1:])
+        measure.print_row(name, *measure.cells(timings, _TOOLS), ratio)
+
+
+def _compare(bench, name):
+    from benchmarks.measure import SHUTTLE, time_process
+
+    case, outputs = CASES[name], {}
+    source, target = _generate(bench.folder, case.source, bench.size), bench.folder / case.target
+    ours = [SHUTTLE, *case.command.split(), "--quiet", "-o", target]
+    _remove(target)
+    # This compiles the kernels, of which one is only for large .gz files.
+    is_packed = case.source == "csv.gz"
+    small = min(source.iterdir()) if is_packed else _generate(bench.folder, case.source, 3_000_000)
+    time_process([*ours, small])
+    peer = [sys.executable, "-m", __name__]
+    commands = {
+        tool: [*ours, source] if tool == "shuttle" else [*peer, tool, name, source, target]
+        for tool in filter(bench.tools.search, _TOOLS)
+    }
+    timings = bench.alternate(
+        commands,
+        lambda _: _remove(target),
+        lambda tool: outputs.update({tool: _fingerprint(target)}),
+    )
+    for path in [target] if bench.keeps_inputs else [target, source]:
+        _remove(path)
+    if len(set(outputs.values())) > 1:
+        sys.exit(f"the outputs differ: {outputs}")
+    return timings
 
 
 def _generate(folder, kind, size):

@@ -7,11 +7,11 @@ import base64
 import json
 import re
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
@@ -29,6 +29,11 @@ _TYPES["timestamptz"] = pa.timestamp("us", "UTC")
 _FRACTION_DIGITS = {"s": 0, "ms": 3, "us": 6, "ns": 9}
 
 
+def compute() -> Any:
+    """Arrow's functions, which take 60 ms to import. Most conversions need none."""
+    return import_module("pyarrow.compute")
+
+
 def arrow_type(name: str) -> pa.DataType:
     if decimal := re.fullmatch(r"decimal\((\d+),(\d+)\)", name):
         return pa.decimal128(int(decimal[1]), int(decimal[2]))
@@ -44,18 +49,20 @@ def as_given(array: pa.Array, kind: pa.DataType) -> pa.Array:
     array = array.dictionary_decode() if types.is_dictionary(array.type) else array
     own, new = array.type, cast(array, kind)
     is_text = own in (pa.string(), pa.large_string())
-    if types.is_floating(kind) and pc.any(infinite := pc.is_inf(new)).as_py():
+    if types.is_floating(kind) and compute().any(infinite := compute().is_inf(new)).as_py():
         array = array.filter(infinite)
-        changed = pc.match_substring_regex(array.cast(pa.string()), r"\d")
-    elif is_text and types.is_signed_integer(kind) and (pc.min(new).as_py() or 0) < 0:
-        changed = pc.xor(pc.starts_with(new.cast(own), "-"), pc.starts_with(array, "-"))
-        changed = pc.and_(changed, new.cast(pa.bool_()))  # -0 is 0
+        changed = compute().match_substring_regex(array.cast(pa.string()), r"\d")
+    elif is_text and types.is_signed_integer(kind) and (compute().min(new).as_py() or 0) < 0:
+        changed = compute().xor(
+            compute().starts_with(new.cast(own), "-"), compute().starts_with(array, "-")
+        )
+        changed = compute().and_(changed, new.cast(pa.bool_()))  # -0 is 0
     elif is_text or types.is_null(own):
         return new
     elif kind in (pa.bool_(), pa.date32()):
-        changed = pc.not_equal(cast(new, own), array)
+        changed = compute().not_equal(cast(new, own), array)
     elif types.is_decimal(kind) and types.is_floating(own):
-        changed = pc.not_equal(new.cast(pa.string()).cast(own), array)
+        changed = compute().not_equal(new.cast(pa.string()).cast(own), array)
     else:
         return new
     if len(lost := array.filter(changed)):
@@ -197,10 +204,10 @@ def _moments(array: pa.Array) -> pa.Array:
     kind = array.type
     has_zone = types.is_timestamp(kind) and kind.tz
     text = (array.view(pa.timestamp(kind.unit)) if has_zone else array).cast(pa.string())
-    if pc.any(pc.starts_with(text, "<")).as_py():
+    if compute().any(compute().starts_with(text, "<")).as_py():
         raise InputError(f"a {kind} is beyond the years that text can hold")
     if digits := _FRACTION_DIGITS[getattr(kind, "unit", "s")]:
-        text = pc.replace_substring(text, "." + "0" * digits, "")
+        text = compute().replace_substring(text, "." + "0" * digits, "")
     if not has_zone:
         return text
     return strings_of(joined([texts_of(text)], [b"", b"Z"], len(array)), valid_of(array))

@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 from pyarrow import types
 
@@ -33,6 +32,7 @@ from shuttle.sorting.convert.arrays import (
     array_of,
     arrow_type,
     as_given,
+    compute,
     distinct,
     joined_items,
     strings_of,
@@ -231,9 +231,9 @@ class TextReader(ABC):
             return array_of(kind, valid, values)
         texts = cells.gathered(self._is_json)
         strings = strings_of(texts, valid & (np.diff(texts.starts) > 0))
-        strings = pc.ascii_trim_whitespace(strings) if is_given else strings
+        strings = compute().ascii_trim_whitespace(strings) if is_given else strings
         if types.is_integer(kind) and (texts.view == ord(".")).any():  # pandas writes 7.0
-            strings = pc.replace_substring_regex(strings, r"\.0*$", "")
+            strings = compute().replace_substring_regex(strings, r"\.0*$", "")
         return as_given(strings, kind) if is_given else strings.cast(kind)
 
     def _check_type(self, cells: TextCells, name: str, kind: str) -> None:
@@ -347,7 +347,7 @@ class CsvReader(TextReader):
         """Without the backslashes that hide a delimiter, a line break or each other."""
         hidden = rf"\\([\\\r\n\x{self.format.delimiter[0]:02x}])"
         strings = strings_of(cells.gathered(), np.ones_like(cells.valid))
-        texts = texts_of(pc.replace_substring_regex(strings, hidden, r"\1"))
+        texts = texts_of(compute().replace_substring_regex(strings, hidden, r"\1"))
         return cells._replace(data=texts.data, begins=texts.starts[:-1], ends=texts.starts[1:])
 
 
