@@ -9,7 +9,7 @@ import pyarrow as pa
 import pytest
 from dask.dataframe.dask_expr._shuffle import AssignPartitioningIndex
 
-from shuttle.dataframe import blocks, placement
+from shuttle.dataframe import blocks, buffers, placement
 from shuttle.dataframe.columns import Pickled, codec_for
 
 WORDS = ["", "a", None, "naïve", "x" * 70, "b\0c"]
@@ -54,6 +54,17 @@ ODD = {
     "arrow decimal": arrow([decimal.Decimal("1.5"), None] * 3, pa.decimal128(5, 2)),
     "arrow null": arrow([None] * 6, pa.null()),
 }
+
+
+@pytest.mark.parametrize("index", [None, "u8", "naive", "str", "objects", ["u2", "category"]])
+def test_many_rows_are_taken_as_pandas_takes_them(index):
+    frame = pd.DataFrame(FAST | ODD)
+    frame = frame.set_index(index) if index else frame.set_axis(pd.RangeIndex(20, 2, -3, name="n"))
+    rows = np.random.default_rng(0).integers(0, len(frame), 9000)
+    found, expected = buffers.take_rows(frame, rows), frame.take(rows)
+    pd.testing.assert_frame_equal(found[-30:], expected[-30:])
+    found = buffers.take_rows(frame, rows, keep_index=False)
+    pd.testing.assert_frame_equal(found[-30:], expected.reset_index(drop=True)[-30:])
 
 
 def assert_round_trip(frame, partitions=5):

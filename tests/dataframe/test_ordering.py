@@ -30,3 +30,10 @@ def test_neighbours_stay_apart_in_the_widest_range():
 @pytest.mark.parametrize("keys", [[1.0, np.nan], ["b", "a"], pd.array([2, None]), []])
 def test_other_keys_are_left_to_pandas(keys):
     assert stable_order(pd.Series(keys)) is None
+
+
+@pytest.mark.parametrize("bits", [1, 11, 12, 30, 44, 45, 62])
+def test_many_keys_of_any_width_keep_their_ties(bits):
+    random = np.random.default_rng(bits)
+    keys = random.choice(random.integers(0, 1 << bits, 5000), 20_000) - 7
+    assert (stable_order(keys) == np.argsort(keys, kind="stable")).all()

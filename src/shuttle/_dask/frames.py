@@ -22,7 +22,7 @@ def _hook(owner: object, name: str, hook: object) -> None:
     FRAMES.apply(None, owner, name, hook)
 
 
-def _asks_for(method: str, given: object) -> bool:
+def asks_for(method: str, given: object) -> bool:
     return bool((given or dask.config.get("dataframe.shuffle.method", None)) == method)
 
 
@@ -35,7 +35,7 @@ def route_bags(method: str, find: Find) -> None:
     @functools.wraps(original)
     def routed(*args: Any, **kwargs: Any) -> Any:
         given = signature.bind(*args, **kwargs).arguments
-        if given.get("method") is None and _asks_for(method, given.get("shuffle")):
+        if given.get("method") is None and asks_for(method, given.get("shuffle")):
             return find("bags.groupby")(given["self"], given["grouper"], given.get("npartitions"))
         return original(*args, **kwargs)
 
@@ -77,7 +77,7 @@ def _call(find: Find, name: str, *args: Any) -> Any:
 
 def _uses(method: str, step: Any) -> bool:
     names = {"method", "shuffle_method"}.intersection(step._parameters)
-    return any(_asks_for(method, step.operand(name)) for name in names)
+    return any(asks_for(method, step.operand(name)) for name in names)
 
 
 def _follows(method: str, plan: Any) -> bool:
@@ -136,7 +136,7 @@ def _correct_other_steps(method: str) -> None:
     def lower_merge(self: Any) -> Any:
         """Dask leaves the small side of another method's broadcast to the config, and so to us."""
         step = lower(self)
-        if type(step) is BroadcastJoin and _asks_for(method, None):
+        if type(step) is BroadcastJoin and asks_for(method, None):
             for side in (step.left, step.right):
                 if type(side) is RearrangeByColumn and side.method is None:
                     own = side.substitute_parameters({"method": self.shuffle_method})
@@ -187,7 +187,7 @@ def _accept_any_labels(method: str) -> None:
     def sorting(self: Any, by: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(sort_values).bind(self, by, *args, **kwargs).arguments
         labels = by if isinstance(by, list) else [by]
-        if not _asks_for(method, given.get("shuffle_method")) or not all(map(is_label, labels)):
+        if not asks_for(method, given.get("shuffle_method")) or not all(map(is_label, labels)):
             return sort_values(self, by, *args, **kwargs)
         step = sort_values(self, list(map(str, labels)), *args, **kwargs).expr
         return _collection.new_collection(step.substitute_parameters({"by": labels}))
@@ -198,7 +198,7 @@ def _accept_any_labels(method: str) -> None:
     @functools.wraps(merge)
     def merging(*args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(merge, follow_wrapped=False).bind(*args, **kwargs).arguments
-        if _asks_for(method, given.get("shuffle_method")):
+        if asks_for(method, given.get("shuffle_method")):
             for name in ("on", "left_on", "right_on"):
                 if isinstance(key := given.get(name), Number | str) and not key:
                     given[name] = [key]

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from shuttle.dataframe import kernels
+from shuttle.dataframe import buffers, kernels
 from shuttle.dataframe.columns import codec_for
 from shuttle.dataframe.kernels import HEADER, WORD, Places
 from shuttle.kernels.jit import Bytes, Words
@@ -17,7 +16,7 @@ from shuttle.sizes import KIB, MIB
 # A piece should stay in the cache while it is scattered, checksummed and written; but each piece
 # adds a block to every partition, and small blocks are slow to read.
 _PIECE = 8 * MIB
-_SMALLEST_BLOCK = 32 * KIB
+_SMALLEST_BLOCK = 128 * KIB
 _LARGEST_PIECE = 64 * MIB
 
 
@@ -94,13 +93,7 @@ class Schema:
             index = pd.MultiIndex.from_arrays(levels, names=index.names)
         else:
             index = levels[0].rename(index.name) if self.has_index else pd.RangeIndex(rows)
-        # Objects go in as series, or pandas would guess another type for them.
-        columns = (
-            pd.Series(a, dtype=object, copy=False) if a.dtype == object else a
-            for a in arrays[:width]
-        )
-        frame = pd.DataFrame(dict(enumerate(columns)), pd.RangeIndex(rows), copy=False)
-        frame.index, frame.columns = index, template.columns.copy()
+        frame = buffers.frame_of(arrays[:width], index, template.columns.copy())
         if type(template) is not pd.DataFrame:
             frame = template._constructor(frame)
         return frame.__finalize__(template)
@@ -138,14 +131,13 @@ def pack(
         present = rows > 0
         edges = np.zeros(partitions + 1, np.int64)
         np.cumsum(sum((lane.sizes for lane in lanes), HEADER * present), out=edges[1:])
-        # Arrow's allocator hands out warm pages. Zeroing keeps stale memory out of the padding.
-        data = np.frombuffer(pa.allocate_buffer(edges[-1] + len(extra)), np.uint8)
+        data = buffers.empty(edges[-1] + len(extra))
         data[edges[-1] :] = extra
         blocks = data[: edges[-1]]
         words, headers = blocks.view(np.int64), edges[:-1][present] // WORD
         at = edges[:-1] + HEADER * present
         for lane in lanes:
-            words[(at + lane.sizes)[lane.sizes > 0] // WORD - 1] = 0
+            words[(at + lane.sizes)[lane.sizes > 0] // WORD - 1] = 0  # no stale bytes as padding
             lane.fill(blocks, at)
         words[headers], words[headers + 1] = rows[present], id
         yield FrameBlocks(data, np.append(edges, len(data)), np.append(rows, 0))
@@ -156,4 +148,4 @@ def _columns(frame: Any, keep_index: bool) -> list[Any]:
     columns = [column for _, column in frame.items()]
     if keep_index:
         columns += (frame.index.get_level_values(i) for i in range(frame.index.nlevels))
-    return [c.to_numpy() if isinstance(c.dtype, np.dtype) else c.array for c in columns]
+    return [buffers.array_of(column) for column in columns]

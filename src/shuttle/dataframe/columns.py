@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 from distributed.protocol.pickle import dumps
 
-from shuttle.dataframe import kernels
+from shuttle.dataframe import buffers, kernels
 from shuttle.dataframe.kernels import WORD, Array, Places, frozen
 from shuttle.kernels.jit import Bytes, Words
 
@@ -50,7 +50,7 @@ def codec_for(sample: Any) -> ColumnCodec:
     """The codec for columns like `sample`, which is a NumPy array or an extension array."""
     dtype = sample.dtype
     if isinstance(dtype, np.dtype):
-        if dtype.kind in "biufmM" and dtype.itemsize <= WORD:
+        if buffers.is_plain(dtype):
             return Fixed([dtype], lambda column: [column], lambda values: values)
     elif type(sample) in _MASKED:
         return Fixed([dtype.numpy_dtype, np.dtype(bool)], _unmask, type(sample))
@@ -87,7 +87,7 @@ class Fixed:
         return [_pack_lane(lane, places, rows) for lane in self.split(column)]
 
     def builder(self, rows: int) -> Builder:
-        return _FixedBuilder([np.empty(rows, dtype) for dtype in self.dtypes], self.join)
+        return _FixedBuilder([buffers.empty(rows, dtype) for dtype in self.dtypes], self.join)
 
 
 @dataclass
@@ -146,7 +146,7 @@ class Text:
         array = _whole(column.__arrow_array__().cast(_LARGE[self.kind]))
         _, offset_buffer, text_buffer = array.buffers()
         offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, WORD * array.offset)
-        spans = np.diff(offsets)
+        spans = np.subtract(offsets[1:], offsets[:-1], out=buffers.empty(len(array), np.int64))
         if spans.max() > _LONGEST_TEXT:
             raise OverflowError("shuttle cannot shuffle a single string of 2 GiB or more")
         lengths = spans.astype(np.int32)
@@ -178,7 +178,7 @@ class _TextBuilder:
 
     def add(self, data: Bytes, at: Words, rows: Words) -> None:
         sizes = _take_sizes(data, at)
-        lengths = np.empty(rows.sum(), np.int32)
+        lengths = buffers.empty(rows.sum(), np.int32)
         kernels.gather(data, at, rows, lengths.itemsize, lengths.view(np.uint8))
         text = pa.allocate_buffer(sizes.sum())
         kernels.gather(data, at, sizes, 1, np.frombuffer(text, np.uint8))
@@ -186,10 +186,11 @@ class _TextBuilder:
         if lengths.min() < 0:
             validity = pa.py_buffer(np.packbits(lengths >= 0, bitorder="little"))
             np.maximum(lengths, 0, out=lengths)
-        offsets = np.zeros(len(lengths) + 1, np.int64)
-        np.cumsum(lengths, out=offsets[1:])
-        kind, buffers = self.codec.kind, [validity, pa.py_buffer(offsets), text]
-        self.chunks.append(pa.Array.from_buffers(_LARGE[kind], len(lengths), buffers).cast(kind))
+        offsets = buffers.empty(len(lengths) + 1, np.int64)
+        offsets[0], offsets[1:] = 0, lengths
+        np.cumsum(offsets, out=offsets)
+        kind, parts = self.codec.kind, [validity, pa.py_buffer(offsets), text]
+        self.chunks.append(pa.Array.from_buffers(_LARGE[kind], len(lengths), parts).cast(kind))
 
     def finish(self) -> Any:
         return self.codec.dtype.__from_arrow__(pa.chunked_array(self.chunks, self.codec.kind))

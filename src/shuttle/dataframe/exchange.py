@@ -14,6 +14,7 @@ import pandas as pd
 from distributed.protocol.pickle import dumps
 
 from shuttle._dask.expressions import concat
+from shuttle.dataframe import buffers
 from shuttle.dataframe.blocks import RowBlocks, Schema, pack, schema_id, template_of
 from shuttle.dataframe.kernels import Places
 from shuttle.dataframe.placement import with_types
@@ -87,10 +88,8 @@ class FrameWriter:
         """Send `rows` to the (partition, run) that `places` picks for each from `targets`."""
         for piece in pack(rows, self._keep_index, schema_id(self._schema), places, len(targets)):
             for place in np.flatnonzero(piece.rows).tolist():
-                block, (partition, run) = (
-                    piece.data[slice(*piece.edges[place:][:2])],
-                    targets[place],
-                )
+                partition, run = targets[place]
+                block = piece.data[piece.edges[place] : piece.edges[place + 1]]
                 self._writer.write(partition, block, run=run, records=int(piece.rows[place]))
 
 
@@ -129,7 +128,7 @@ class FrameReader:
         self, partition: int, chosen: RunChoice | None = None, size: int = _WHOLE
     ) -> Iterator[RowBlocks]:
         """Each is valid until the next is taken. By default there is at most one."""
-        for data, edges in self.source.reader(partition).batches(size, chosen):
+        for data, edges in self.source.reader(partition).batches(size, chosen, buffers.empty):
             yield RowBlocks(data, edges[:-1])
 
     def frames(self, batches: list[RowBlocks]) -> list[Any]:

@@ -15,7 +15,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shuttle.dataframe import kernels
+from shuttle.dataframe import buffers, kernels
 from shuttle.dataframe.custom_keys import stand_in
 
 Hashes = NDArray[np.uint64]
@@ -27,17 +27,20 @@ def hash_rows(columns: Sequence[Any], likes: Sequence[Any]) -> Hashes:
     """The hash of each row of `columns`, which are series or indexes."""
     if not (all(_is_plain_number(c.dtype) for c in columns) and all(map(is_number, likes))):
         return _combine([_hash(column, like) for column, like in zip(columns, likes, strict=True)])
-    arrays = [column.to_numpy() for column in columns]
-    found = np.empty(len(arrays[0]), np.uint64)
+    arrays = [buffers.array_of(column) for column in columns]
+    found = buffers.empty(len(arrays[0]), np.uint64)
+    room = buffers.empty(len(arrays) * min(len(found), kernels.HASHED_AT_ONCE), np.float64)
     for start in range(0, len(found), kernels.HASHED_AT_ONCE):
         rows = slice(start, start + kernels.HASHED_AT_ONCE)
-        floats = np.array([array[rows] for array in arrays], np.float64)
+        floats = room[: len(arrays) * len(found[rows])].reshape(len(arrays), -1)
+        for place, array in enumerate(arrays):
+            floats[place] = array[rows]
         kernels.hash_rows(floats.view(np.uint64), found[rows])
     return found
 
 
 def partitions_of(hashes: Hashes, partitions: int) -> kernels.Places:
-    found = np.empty(len(hashes), np.int32)
+    found = buffers.empty(len(hashes), np.int32)
     kernels.remainders(hashes, partitions, found)
     return found
 

@@ -17,7 +17,7 @@ import numpy as np
 import pandas as pd
 
 from shuttle._dask.expressions import concat
-from shuttle.dataframe import hashing, kernels
+from shuttle.dataframe import buffers, hashing, kernels
 from shuttle.dataframe.exchange import FrameReader, FrameWriter, with_notes
 from shuttle.dataframe.kernels import Places
 from shuttle.dataframe.pairing import Keys, join, pair_rows
@@ -81,7 +81,7 @@ def write(
     hashes = hashing.hash_rows(key_columns(frame, keys), likes)
     if other_side and (kept := _rows_with_marks(hashes, other_side, partitions)) is not None:
         report_filtered(name, map, len(frame) - len(kept))
-        frame, hashes = frame.take(kept), hashes[kept]
+        frame, hashes = buffers.take_rows(frame, kept), buffers.take(hashes, kept)
     places = hashing.partitions_of(hashes, partitions)
 
     def write(writer: Writer) -> bytes:
@@ -104,11 +104,10 @@ def _rows_with_marks(hashes: hashing.Hashes, side: BarrierResult, partitions: in
     bits = read_shuffle(side, last, lambda s: s.shared("marks", partial(_read_marks, s, last)))
     if bits is None:
         return None
-    found = np.empty(len(hashes), np.int64)
+    found = buffers.empty(len(hashes), np.int64)
     for tried in (hashes[:: len(hashes) // _TRIAL_ROWS + 1], hashes):
-        if (count := kernels.rows_with_bits(_marks(tried), bits, found)) > _WORTH_A_COPY * len(
-            tried
-        ):
+        count = kernels.rows_with_bits(kernels.frozen(tried), bits, found)
+        if count > _WORTH_A_COPY * len(tried):
             return None
     return found[:count]
 

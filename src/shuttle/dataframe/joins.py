@@ -4,7 +4,6 @@
 
 from typing import Any
 
-import dask
 import pandas as pd
 from dask.dataframe.dispatch import make_meta, meta_nonempty
 from dask.task_spec import Task
@@ -31,6 +30,7 @@ from shuttle._dask.expressions import (
     partition_of,
     shuffle_keys,
 )
+from shuttle._dask.frames import asks_for
 from shuttle._dask.tiers import METHOD
 from shuttle.dataframe import hashing, join_exchange
 from shuttle.dataframe.expressions import (
@@ -66,20 +66,19 @@ def lower_merge(merge: Any) -> Any:
             keys, likes, partitions = _keys(merge), _likes(merge), _partitions(merge)
             sides = list(zip((left, right), keys, strict=True))
             if not any(_is_hashed(*side, likes, partitions) for side in sides):
-                return _shuffled_join(merge)
+                return _shuffled_join(merge, keys, likes, partitions)
             left, right = (_hashed(*side, likes, partitions) for side in sides)
     return JoinPartitions(left, right, **merge.kwargs, shuffle_method=METHOD)
 
 
-def _shuffled_join(merge: Any) -> Any:
+def _shuffled_join(merge: Any, keys: Keys, likes: list[Any], partitions: int) -> Any:
     """Both sides are shuffled, and each reducer reads what it joins."""
-    sides, keys, partitions = (merge.left, merge.right), _keys(merge), _partitions(merge)
-    first = _filtering_side(merge)
+    sides, first = (merge.left, merge.right), _filtering_side(merge)
     barriers: dict[int | None, Any] = {}
     for side in (1, 0) if first else (0, 1):
         frame = sides[side]
         most_marks = join_exchange.MOST_MARKS // frame.npartitions if side == first else 0
-        arguments = keys[side], _likes(merge), partitions, most_marks
+        arguments = keys[side], likes, partitions, most_marks
         total = join_exchange.with_marks(partitions)
         maps = ShuttleMap(frame, join_exchange.write, arguments, total, barriers.get(first))
         barriers[side] = ShuttleBarrier(maps, Operation(titled("merge on", keys[side]), partitions))
@@ -127,17 +126,13 @@ def _can_wait(side: Any) -> bool:
         if isinstance(step, FromGraph) or step.npartitions == 1 or name_of(step) in seen:
             continue
         seen.add(name_of(step))
-        if type(step) is Merge and _is_ours(step.shuffle_method):
+        if type(step) is Merge and asks_for(METHOD, step.shuffle_method):
             steps += [] if _strategy(step) == "hash" else [max(step.dependencies(), key=_count)]
         elif isinstance(step, Blockwise):
             steps += step.dependencies()
         else:
             return False
     return True
-
-
-def _is_ours(method: str | None) -> bool:
-    return bool((method or dask.config.get("dataframe.shuffle.method", None)) == METHOD)
 
 
 def _count(side: Any) -> int:

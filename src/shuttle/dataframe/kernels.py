@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.kernels.intrinsics import choose, copy, get, put, shift_right
+from shuttle.kernels.intrinsics import choose, copy, get, plus, put, shift_right, times
 from shuttle.kernels.jit import Bytes, Words, inline, kernel
 
 Array = NDArray[Any]
@@ -72,6 +72,33 @@ def search(keys: Array, bounds: Array, found: Places) -> None:
             low = choose(bounds[np.uint64(low + half)] <= key, low + half, low)
             count -= half
         put(found, row, low + (bounds[np.uint64(low)] <= key))
+
+
+@kernel
+def count_from(start: int, step: int, found: Words) -> None:
+    for row in range(len(found)):
+        put(found, row, plus(start, times(row, step)))
+
+
+@kernel
+def sort_by_digit(words: Words, shift: int, starts: Words, found: Words) -> None:
+    """One stable pass of a radix sort, by the bits from `shift` on. `starts` has one a digit."""
+    mask, total = len(starts) - 1, 0
+    for digit in range(len(starts)):
+        put(starts, digit, 0)
+    for row in range(len(words)):
+        digit = shift_right(get(words, row), shift) & mask
+        put(starts, digit, get(starts, digit) + 1)
+    for digit in range(len(starts)):
+        count = get(starts, digit)
+        put(starts, digit, total)
+        total += count
+    for row in range(len(words)):
+        word = get(words, row)
+        digit = shift_right(word, shift) & mask
+        position = get(starts, digit)
+        put(found, position, word)
+        put(starts, digit, position + 1)
 
 
 @kernel
@@ -138,11 +165,14 @@ def set_bits(marks: Array, bits: Words) -> None:
 
 
 @kernel
-def rows_with_bits(marks: Array, bits: Words, found: Words) -> int:
-    """Lists the rows whose bit `set_bits` has set, and gives their number."""
+def rows_with_bits(hashes: Array, bits: Words, found: Words) -> int:
+    """Lists the rows whose bit `set_bits` has set, and gives their number.
+
+    A mark is the upper half of a hash.
+    """
     count = 0
-    for row in range(len(marks)):
-        mark = get(marks, row)
+    for row in range(len(hashes)):
+        mark = shift_right(get(hashes, row), 32)
         put(found, count, row)
         count += get(bits, mark >> 6 & len(bits) - 1) >> (mark & 63) & 1
     return count
@@ -182,10 +212,20 @@ def index_keys(keys: Array, table: Places, later: Places, counts: Places) -> Non
 
 
 @kernel
-def find_keys(keys: Array, held: Array, table: Places, found: Words) -> None:
-    """For each row of `keys`, the first equal one of `held`, which `table` indexes; or -1."""
+def find_keys(
+    keys: Array, held: Array, table: Places, keep_all: bool, rows: Words, found: Words
+) -> int:
+    """Lists the `rows` of `keys` that equal one of `held`, which `table` indexes, and counts them.
+
+    `found` has the first such for each. With `keep_all` the others are listed too, with -1.
+    """
+    count = 0
     for row in range(keys.shape[1]):
-        put(found, row, get(table, _slot(keys, row, held, table)))
+        first = get(table, _slot(keys, row, held, table))
+        put(rows, count, row)
+        put(found, count, first)
+        count += keep_all | (first >= 0)
+    return count
 
 
 @kernel

@@ -5,13 +5,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from shuttle.dataframe import buffers, kernels
 from shuttle.dataframe.placement import has_known_categories
 from shuttle.kernels.jit import Words
+
+_DIGIT = 11  # bits; a counter for each value stays in the nearest cache
+_MOST_DIGITS = 4  # with more, NumPy's sort is as quick
 
 
 def sort_index(frame: Any) -> Any:
     order = None if frame.index.is_monotonic_increasing else stable_order(frame.index)
-    return frame.sort_index(kind="stable") if order is None else frame.take(order)
+    return frame.sort_index(kind="stable") if order is None else buffers.take_rows(frame, order)
 
 
 def sort_values(
@@ -23,7 +27,7 @@ def sort_values(
     if order is None:
         options = {"ascending": ascending, "na_position": na_position, "ignore_index": ignore_index}
         return frame.sort_values(by, kind="stable", **options)
-    return frame.take(order).reset_index(drop=True) if ignore_index else frame.take(order)
+    return buffers.take_rows(frame, order, not ignore_index)
 
 
 def directions(by: list[Any], ascending: Any) -> list[bool]:
@@ -47,14 +51,13 @@ def _order_of_numbers(columns: list[Any], ascending: list[bool]) -> Words | None
     order = stable_order(columns[-1], ascending[-1])
     for keys, rises in zip(columns[-2::-1], ascending[-2::-1], strict=True):
         if order is not None:
-            step = stable_order(pd.Series(keys.to_numpy()[order], copy=False), rises)
-            order = None if step is None else order[step]
+            step = stable_order(buffers.take(np.asarray(keys), order), rises)
+            order = None if step is None else buffers.take(order, step)
     return order
 
 
 def _is_sortable_number(keys: Any) -> bool:
-    dtype = getattr(keys, "dtype", None)
-    return isinstance(dtype, np.dtype) and dtype.kind in "biufmM" and dtype.itemsize <= 8
+    return buffers.is_plain(getattr(keys, "dtype", None))
 
 
 def comparable(keys: Any, dtype: Any) -> tuple[Any, bool]:
@@ -100,22 +103,50 @@ def sort_categories(frame: Any, labels: list[Any]) -> Any:
 def stable_order(keys: Any, ascending: bool = True) -> Words | None:
     """The rows of `keys` in order, or None unless they are finite NumPy numbers or times.
 
-    Sorting words of (leading bits, row) is vectorised, which `argsort` is not.
+    It sorts words of (leading bits, row), which is far quicker than `argsort`.
     """
     if not _is_sortable_number(keys):
         return None
-    values, dtype = keys.to_numpy(), keys.dtype
-    if not len(values) or not np.isfinite(values).all():
+    values = np.asarray(keys)
+    if not len(values) or (values.dtype.kind in "fmM" and not np.isfinite(values).all()):
         return None
-    values = values.astype({"f": np.float64, "u": np.uint64}.get(dtype.kind, np.int64))
-    if dtype.kind == "f":
-        bits = (values + 0.0).view(np.int64)  # -0.0 ties with 0.0
-        values = bits ^ (bits >> 63 & (1 << 63) - 1)
-    ranks = (values - values.min() if ascending else values.max() - values).view(np.uint64)
-    row_bits = len(ranks).bit_length()
-    dropped = max(int(ranks.max()).bit_length() + row_bits - 64, 0)
-    words = ranks >> dropped << row_bits | np.arange(len(ranks), dtype=np.uint64)
-    words.sort()
-    order: Words = (words & (1 << row_bits) - 1).view(np.int64)
+    ranks, row_bits = _ranks(values, ascending), len(values).bit_length()
+    bits = int(ranks.max()).bit_length()
+    dropped = max(bits + row_bits - 64, 0)
+    words, spare = buffers.empty(len(ranks), np.int64), buffers.counting(0, len(ranks))
+    np.right_shift(ranks, np.uint64(dropped), out=words.view(np.uint64))
+    words <<= row_bits
+    words |= spare
+    digits = -(-(bits - dropped) // _DIGIT)
+    if digits > _MOST_DIGITS:
+        words.view(np.uint64).sort()
+    elif digits:
+        width = -(-(bits - dropped) // digits)
+        starts = np.empty(1 << width, np.int64)
+        for digit in range(digits):
+            kernels.sort_by_digit(words, row_bits + digit * width, starts, spare)
+            words, spare = spare, words
+    words &= (1 << row_bits) - 1
+    if not dropped:
+        return words
     # What the dropped bits decide is nearly in order by now, which a merge sort is quick with.
-    return order[np.argsort(ranks[order], kind="stable")] if dropped else order
+    order: Words = buffers.take(words, np.argsort(buffers.take(ranks, words), kind="stable"))
+    return order
+
+
+def _ranks(values: kernels.Array, ascending: bool) -> kernels.Array:
+    """Unsigned words from 0 up, in the order of `values`."""
+    kind = values.dtype.kind
+    ranks = buffers.empty(len(values), {"f": np.float64, "u": np.uint64}.get(kind, np.int64))
+    np.copyto(ranks, values, casting="unsafe")
+    if kind == "f":
+        ranks += 0.0  # -0.0 ties with 0.0
+        ranks = ranks.view(np.int64)
+        signs = np.right_shift(ranks, 63, out=buffers.empty(len(ranks), np.int64))
+        signs &= (1 << 63) - 1
+        ranks ^= signs
+    if ascending:
+        ranks -= ranks.min()
+    else:
+        np.subtract(ranks.max(), ranks, out=ranks)
+    return ranks.view(np.uint64)

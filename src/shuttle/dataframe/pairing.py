@@ -7,7 +7,7 @@ import pandas as pd
 from dask.dataframe.utils import strip_unknown_categories
 from pandas.api.types import infer_dtype, union_categoricals
 
-from shuttle.dataframe import kernels
+from shuttle.dataframe import buffers, kernels
 from shuttle.dataframe.ordering import stable_order
 from shuttle.dataframe.placement import Level, key_columns
 from shuttle.kernels.jit import Words
@@ -15,6 +15,7 @@ from shuttle.kernels.jit import Words
 Keys = tuple[list[Any], list[Any]]  # of each side, in pairs: labels of columns, and `Level`s
 
 _MOST_ROWS = 1 << 29  # for a table of 32-bit row numbers
+_FEW_SLOTS = 1 << 17  # a table that stays in the cache
 _NUMBERS = {"integer", "floating", "mixed-integer-float", "decimal", "boolean"}
 _COMPARABLE = _NUMBERS, {"string"}, {"bytes"}, {"date"}
 
@@ -61,16 +62,21 @@ def join_on_integers(left: Any, right: Any, options: dict[str, Any], keys: Keys)
     if labels is None or (rest and how == "leftsemi"):
         return None
     rows, partners = _partners(_as_words(ones), _as_words(others), how)
-    right = right[rest] if shared else right.copy(deep=False)
-    right.index = pd.RangeIndex(len(right))
-    halves = [
-        left.copy(deep=False) if rows is None else left.take(rows),
-        right.reindex(partners) if (partners < 0).any() else right.take(partners),
-    ]
-    for half in halves:
-        half.index = pd.RangeIndex(len(partners))
-    joined = pd.concat(halves, axis=1)
-    joined.columns = pd.Index(labels, dtype=left.columns.dtype)
+    if len(rows) == len(left) and (rows[1:] > rows[:-1]).all():  # each row once
+        left = left.copy(deep=False)
+        left.index = pd.RangeIndex(len(left))
+        arrays = [column for _, column in left.items()]  # as series, so pandas knows them shared
+    else:
+        arrays = [buffers.take(buffers.array_of(column), rows) for _, column in left.items()]
+    others = [buffers.array_of(right[label]) for label in rest]
+    if len(partners) and partners.min() < 0:
+        arrays += [pd.api.extensions.take(each, partners, allow_fill=True) for each in others]
+    else:
+        arrays += [buffers.take(each, partners) for each in others]
+    index, columns = pd.RangeIndex(len(rows)), pd.Index(labels, dtype=left.columns.dtype)
+    joined = buffers.frame_of(arrays, index, columns)
+    if left.attrs == right.attrs:
+        joined.attrs = left.attrs
     return joined
 
 
@@ -101,34 +107,38 @@ def _suffixed(left: list[str], right: list[str], suffixes: Any) -> list[str] | N
 
 
 def _as_words(columns: list[Any]) -> kernels.Array:
-    words = [column.to_numpy().astype(np.int64, copy=False) for column in columns]
-    return kernels.frozen(np.stack(words) if len(words) > 1 else words[0][np.newaxis])
+    if len(columns) == 1 and columns[0].dtype.itemsize == kernels.WORD:
+        return kernels.frozen(columns[0].to_numpy().view(np.int64)[np.newaxis])
+    words = buffers.empty(len(columns) * len(columns[0]), np.int64).reshape(len(columns), -1)
+    for place, column in enumerate(columns):
+        np.copyto(words[place], column.to_numpy(), casting="unsafe")
+    return kernels.frozen(words)
 
 
-def _partners(left: kernels.Array, right: kernels.Array, how: str) -> tuple[Words | None, Words]:
-    """For each row of the result, its left row (None if just each in turn) and its right, or -1."""
+def _partners(left: kernels.Array, right: kernels.Array, how: str) -> tuple[Words, Words]:
+    """For each row of the result, its left row, and its right or -1."""
     if not (left.size and right.size):
         kept = left.shape[1] if how == "left" else 0
         return np.arange(kept), np.full(kept, -1)
     if how == "inner" and 2 * left.size < right.size:  # a smaller table stays in the cache
         rights, lefts = _partners(right, left, how)
-        order = stable_order(pd.Index(lefts)) if len(lefts) else lefts
-        return lefts[order], (np.arange(len(lefts)) if rights is None else rights)[order]
-    table = np.full(2 << right.shape[1].bit_length(), -1, np.int32)
-    later, counts = np.empty((2, right.shape[1]), np.int32)
+        order = stable_order(lefts) if len(lefts) else lefts
+        return buffers.take(lefts, order), buffers.take(rights, order)
+    # Where most slots are free, the processor seldom guesses wrong at a key that has no partner.
+    slots = max(2 << right.shape[1].bit_length(), min(1 << left.shape[1].bit_length(), _FEW_SLOTS))
+    table = buffers.empty(slots, np.int32)
+    table[:] = -1
+    later, counts = (buffers.empty(right.shape[1], np.int32) for _ in range(2))
     kernels.index_keys(right, table, later, counts)
-    firsts = np.empty(left.shape[1], np.int64)
-    kernels.find_keys(left, right, table, firsts)
-    rows = None
-    if how != "left" and firsts.min() < 0:
-        rows = np.flatnonzero(firsts >= 0)
-        firsts = firsts[rows]
+    rows, firsts = (buffers.empty(left.shape[1], np.int64) for _ in range(2))
+    count = kernels.find_keys(left, right, table, how == "left", rows, firsts)
+    rows, firsts = rows[:count], firsts[:count]
     if how == "leftsemi" or later.max() < 0:
         return rows, firsts
     times = np.where(firsts < 0, 1, counts[firsts])
-    partners = np.empty(times.sum(), np.int64)
+    partners = buffers.empty(times.sum(), np.int64)
     kernels.list_partners(firsts, later, partners)
-    return np.repeat(np.arange(len(firsts)) if rows is None else rows, times), partners
+    return np.repeat(rows, times), partners
 
 
 def merge_frames(left: Any, right: Any, options: dict[str, Any], keys: Keys) -> Any:

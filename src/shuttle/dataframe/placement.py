@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from dask.dataframe.utils import UNKNOWN_CATEGORIES
 
-from shuttle.dataframe import hashing, kernels
+from shuttle.dataframe import buffers, hashing, kernels
 
 Side = Literal["left", "right"]
 
@@ -54,7 +54,8 @@ def search_keys(
 ) -> kernels.Places:
     """The range that each key is in. Each of the sorted `bounds` is the least key of a range."""
     nulls = np.asarray(pd.isna(keys))
-    found = np.full(len(keys), len(bounds) if nulls_last else 0, np.int32)
+    found = buffers.empty(len(keys), np.int32)
+    found[:] = len(bounds) if nulls_last else 0
     if len(bounds) and not nulls.all():
         rows = ~nulls if nulls.any() else slice(None)
         places = _search(keys.array[rows], bounds, side)
@@ -104,7 +105,7 @@ def _search(keys: Any, bounds: Sequence[Any], side: Side) -> Any:
         return objects.searchsorted(np.asarray(distinct.astype(object)), side)[codes]
     if side == "left":
         return edges.searchsorted(values)
-    found = np.empty(len(values), np.int32)
+    found = buffers.empty(len(values), np.int32)
     kernels.search(kernels.frozen(values), np.array(edges), found)
     return found
 
@@ -135,7 +136,10 @@ def with_types(frame: Any, meta: Any) -> Any:
 
     Readers can only guess the type of such a column, and pandas refuses to compare some guesses.
     """
-    if getattr(frame, "ndim", 0) != 2 or not frame.columns.equals(meta.columns):
+    if getattr(frame, "ndim", 0) != 2:
+        return frame
+    alike = frame.index.dtype == meta.index.dtype and list(frame.dtypes) == list(meta.dtypes)
+    if alike or not frame.columns.equals(meta.columns):
         return frame
     frame = frame.copy(deep=False)
     for place, (found, wanted) in enumerate(zip(frame.dtypes, meta.dtypes, strict=True)):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from shuttle.dataframe import kernels, ordering, placement
+from shuttle.dataframe import buffers, kernels, ordering, placement
 from shuttle.dataframe.exchange import FrameReader, FrameWriter
 from shuttle.dataframe.kernels import Places
 from shuttle.errors import UsageError
@@ -98,12 +98,12 @@ class RowSample(NamedTuple):
 
 
 def write(frame: Any, name: str, map: int, sort: FrameSort) -> None:
-    keys, ids = sort.keys(frame), np.arange(len(frame)) + (map << _ROW_BITS)
+    keys, ids = sort.keys(frame), buffers.counting(map << _ROW_BITS, len(frame))
     keep_index = not sort.ignore_index or any(label not in frame.columns for label in sort.by)
     width = max(1, int(frame.memory_usage(index=False).sum()) // max(1, len(frame)))
     rows = frame.copy(deep=False)
     rows.columns = pd.Index([*frame.columns], dtype=object, tupleize_cols=False)
-    rows[_IDS] = ids
+    rows[_IDS] = pd.Series(ids, rows.index, copy=False)
 
     def write(writer: Writer) -> bytes:
         out = FrameWriter(writer, rows, keep_index, sort.slots)
@@ -113,7 +113,9 @@ def write(frame: Any, name: str, map: int, sort: FrameSort) -> None:
         buckets = placement.search_rows(keys, bounds, sort.ascending, sort.nulls_last)
         slots = sort.slot_of(len(bounds) + 1)
         step = max(len(rows) // count, _SMALL_BLOCK // 2 // width, 1)
-        full = np.bincount(buckets) > 3 * step
+        counts = np.zeros(len(slots), np.int64)
+        kernels.count_rows(kernels.frozen(buckets), counts)
+        full = counts > 3 * step
         sliced = np.flatnonzero(full[buckets]) if full.any() else np.empty(0, np.int64)
         sliced = sliced[sort.order(keys, sliced)] if len(sliced) else sliced
         edges = _slice_edges(buckets[sliced], step)
@@ -125,12 +127,12 @@ def write(frame: Any, name: str, map: int, sort: FrameSort) -> None:
         some = [column.take(noted).reset_index(drop=True) for column in keys]
         sample = RowSample(some, ids[noted], buckets[noted], weights, slices, len(slots))
         if not len(sliced):
-            return out.write(rows, slots[buckets], sample)
+            return out.write(rows, buffers.take(slots, buckets), sample)
         targets = [(int(slots[b]), _FIRST_SLICE + n) for n, b in enumerate(slices.buckets)]
         places = np.repeat(np.arange(len(targets), dtype=np.int32), np.diff(edges))
-        out.write_runs(rows.take(sliced), places, targets)
+        out.write_runs(buffers.take_rows(rows, sliced), places, targets)
         rest = np.flatnonzero(~full[buckets])
-        return out.write(rows.take(rest), slots[buckets[rest]], sample)
+        return out.write(buffers.take_rows(rows, rest), slots[buckets[rest]], sample)
 
     run_map(name, map, write)
 
@@ -214,18 +216,22 @@ def read(barrier: BarrierResult, partition: int, sort: FrameSort, meta: Any) -> 
         low = 0 if is_first else cuts.buckets[start]
         slots = cuts.slots[low : None if is_last else cuts.buckets[end] + 1]
         chosen = cuts.runs_between(start, end)
+        source.plan_reads(slots.tolist())
         batches = [batch for slot in slots.tolist() for batch in reader.batches(slot, chosen)]
         edges = np.cumsum([0, *(batch.rows.sum() for batch in batches)]).tolist()
         frames = reader.frames(batches)
         del batches
-        ids = np.concatenate([frame[_IDS].to_numpy() for frame in frames])
+        parts = [frame[_IDS].to_numpy() for frame in frames]
+        ids = parts[0] if len(parts) == 1 else np.concatenate(parts)
         frames = [_labelled(frame, meta) for frame in frames]
         keys = [ordering.unite_keys([*c]) for c in zip(*map(sort.keys, frames), strict=True)]
         # Each bucket by itself, so that neighbours agree on the one that they share.
-        order = np.concatenate([a + sort.order(keys, slice(a, b)) for a, b in pairwise(edges)])
+        order = buffers.empty(len(ids), np.int64)
+        for first, stop in pairwise(edges):
+            np.add(sort.order(keys, slice(first, stop)), first, out=order[first:stop])
         head = None if is_first else _find(ids[order[: edges[1]]], cuts.ids[start])
         tail = None if is_last else edges[-2] + _find(ids[order[edges[-2] :]], cuts.ids[end])
-        return reader.whole(frames).take(order[head:tail])
+        return buffers.take_rows(reader.whole(frames), order[head:tail], not sort.ignore_index)
 
     rows = read_shuffle(barrier, partition, read)
     report_reduced(barrier, partition, len(rows), _REMEDY)

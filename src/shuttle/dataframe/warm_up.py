@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from shuttle.dataframe import blocks, hashing, kernels, pairing, placement
+from shuttle.dataframe import blocks, hashing, kernels, ordering, pairing, placement
 
 
 def compile_kernels() -> None:
@@ -17,6 +17,7 @@ def compile_kernels() -> None:
     schema.unpack(len(frame), [blocks.RowBlocks(piece.data, piece.edges[:1])])
     marks, bits = kernels.frozen(hashes.view(np.uint32)), np.zeros(1, np.int64)
     kernels.set_bits(marks, bits)
-    kernels.rows_with_bits(marks, bits, np.empty(len(marks), np.int64))
+    kernels.rows_with_bits(kernels.frozen(hashes), bits, np.empty(len(marks), np.int64))
+    ordering.stable_order(frame["i8"])
     options = {"how": "inner", "indicator": False, "suffixes": ("", "_right")}
     pairing.join_on_integers(frame, pd.concat([frame, frame]), options, (["i8"], ["i8"]))

@@ -8,7 +8,7 @@ Only `recovery` does that, when blocks are gone.
 import asyncio
 import logging
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from typing import Any, Protocol
 
 from dask.typing import Key
@@ -33,6 +33,7 @@ from shuttle.graphs.tasks import (
 from shuttle.settings.sections import JobSettings
 from shuttle.shuffle import Commit, Shuffle
 from shuttle.shuffle.master import ShuffleMaster
+from shuttle.shuffle.messages import Route
 from shuttle.slowlinks.service import bind_early
 
 logger = logging.getLogger(__name__)
@@ -283,10 +284,14 @@ class CoordinatorEndpoint(rpc.Endpoint):
         self._master = shuffles.master
         self._recovery = shuffles.recovery
 
-    def find_map(self, name: str, map: int) -> tuple[Shuffle, bool] | None:
-        """The shuffle, and whether `map` has committed."""
-        entry = self._shuffles.open.get(name)
-        return (entry.shuffle, map in entry.committed) if entry else None
+    def find_map(self, name: str, map: int) -> tuple[Shuffle, bool, Route | None] | None:
+        """The shuffle, whether `map` has committed, and its route if that needs no wait."""
+        if not (entry := self._shuffles.open.get(name)):
+            return None
+        state, route = self._master.state, None
+        with suppress(ShuttleError):  # the writer then asks by itself, and hears why
+            route = state.route(entry.shuffle) if state.settled(entry.shuffle) else None
+        return entry.shuffle, map in entry.committed, route
 
     def agree(self, name: str, proposal: bytes | None) -> tuple[bytes | None] | None:
         """The first proposal for the shuffle, if there has been one."""
@@ -325,8 +330,11 @@ class CoordinatorEndpoint(rpc.Endpoint):
         if caller.key is not None and not entry.barriers:
             self._recovery.note_reader(entry, caller.key)
         entry.let_reader_in()
-        records = entry.records(partition) if partition < entry.partitions else None
-        return ReadPermit(entry.shuffle, records, entry.generation, entry.recoveries)
+        records, plans = None, {}
+        if partition < entry.partitions:
+            records = entry.records(partition)
+            plans[partition] = self._master.state.plan(entry.shuffle, partition)
+        return ReadPermit(entry.shuffle, records, plans, entry.generation, entry.recoveries)
 
     async def missed(
         self, name: str, recoveries: int, maps: tuple[int, ...], caller: Caller

@@ -25,6 +25,7 @@ from shuttle.graphs.metadata import STREAM, Contents, cached_metadata
 from shuttle.shuffle import Shuffle
 from shuttle.shuffle.access import Reader, Writer, open_reader, open_writer
 from shuttle.shuffle.flow_control import slots_of
+from shuttle.shuffle.messages import MASTER, ReadPlan
 from shuttle.storage import AccessError
 
 T = TypeVar("T")
@@ -93,6 +94,7 @@ class ReadPermit(NamedTuple):
 
     shuffle: Shuffle
     records: int | None  # in its partition; unknown once a map has given other data
+    plans: dict[int, ReadPlan]  # by partition; a reader that has none asks for its own
     generation: int = 0  # of the shuffle's content
     recoveries: int = 0
 
@@ -127,8 +129,15 @@ class ReducerInput:
         """The different notes of all maps, in their order, if they were sent ahead."""
         return self._contents.notes if self._contents else None
 
+    def plan_reads(self, partitions: list[int]) -> None:
+        """Spare the readers of these `partitions` a question each."""
+        if not self._contents:
+            master = rpc.node(self._worker).ref(rpc.SCHEDULER, MASTER)
+            self._permit.plans.update(master.ask_sync("plans", self._permit.shuffle, partitions))
+
     def reader(self, partition: int) -> Reader:
-        plan = self._contents.read_plans.plan(partition) if self._contents else None
+        sent_ahead = self._contents and self._contents.read_plans.plan(partition)
+        plan = sent_ahead or self._permit.plans.get(partition)
         return open_reader(self._worker, self._permit.shuffle, partition, plan=plan)
 
     def shared(self, name: str, load: Callable[[], T]) -> T:
@@ -149,13 +158,15 @@ def run_map(name: str, map: int, write: Callable[[Writer], bytes | None]) -> Non
     worker = _worker()
     caller, metadata = Caller.on(worker), cached_metadata(worker, name)
     if metadata:
-        shuffle, committed = metadata.shuffle, bool(metadata.contents)
+        shuffle, committed, route = metadata.shuffle, bool(metadata.contents), None
     else:
-        shuffle, committed = _ask(worker, name, "find_map", map)
+        shuffle, committed, route = _ask(worker, name, "find_map", map)
     if committed:
         return
     with _starting_over_if_stale(worker, shuffle), writing(worker, name, map):
-        writer = open_writer(worker, shuffle, map, far=metadata.far if metadata else None)
+        writer = open_writer(
+            worker, shuffle, map, far=metadata.far if metadata else None, route=route
+        )
         try:
             note = write(writer)
             commit = writer.finish(slots_of(worker).aside)
@@ -206,7 +217,7 @@ def read_shuffle(
     caller, metadata = Caller.on(worker), cached_metadata(worker, barrier_result.name)
     contents = metadata.contents if metadata else None
     if metadata and contents:
-        permit = ReadPermit(metadata.shuffle, contents.records[partition])
+        permit = ReadPermit(metadata.shuffle, contents.records[partition], {})
     else:
         permit = _ask(worker, barrier_result.name, "find_partition", partition, caller)
     with _starting_over_if_stale(worker, permit.shuffle):

@@ -5,7 +5,7 @@ from distributed import Client, Worker
 from shuttle import rpc
 from shuttle.cancel import CancelToken
 from shuttle.shuffle.handle import Far, ShuffleHandle, expect_pushes
-from shuttle.shuffle.messages import ReadPlan, Shuffle
+from shuttle.shuffle.messages import ReadPlan, Route, Shuffle
 from shuttle.shuffle.reader import Reader, Run
 from shuttle.shuffle.worker import ShuffleWorker
 from shuttle.shuffle.writer import Writer
@@ -30,9 +30,13 @@ def open_writer(
     token: CancelToken | None = None,
     far: Far | None = None,
     attempt: int | None = None,
+    route: Route | None = None,
 ) -> Writer:
-    """A new attempt of `map`. Cancelling `token` stops any wait."""
-    return Writer(_handle(host, shuffle, token, far), map, attempt)
+    """A new attempt of `map`. Cancelling `token` stops any wait.
+
+    A `route` that has just come from the master spares it a question.
+    """
+    return Writer(_handle(host, shuffle, token, far), map, attempt, route)
 
 
 def prepare_to_write(worker: Worker, shuffle: Shuffle, far: Far) -> None:

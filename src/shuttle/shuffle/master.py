@@ -89,6 +89,10 @@ class MasterEndpoint(rpc.Endpoint):
             await self.settle(shuffle)
         return self._state.plan(shuffle, partition, patient=is_client)
 
+    def plans(self, shuffle: Shuffle, partitions: list[int]) -> dict[int, ReadPlan]:
+        """For a task that reads several partitions."""
+        return {partition: self._state.plan(shuffle, partition) for partition in partitions}
+
     def commit(self, commit: Commit, repair: bool) -> bool:
         return self._state.commit(commit, repair)
 

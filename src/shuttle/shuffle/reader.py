@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
@@ -14,7 +15,7 @@ from shuttle.errors import ClusterError, DataLostError, ShuttleError, StoreError
 from shuttle.shuffle.blocks import Bytes, Entries, block_hashes, checksum, decompress
 from shuttle.shuffle.handle import ShuffleHandle
 from shuttle.shuffle.messages import ReadPlan
-from shuttle.shuffle.segments import LOCATED, is_in_memory
+from shuttle.shuffle.segments import LOCATED, is_in_memory, joined_rows
 from shuttle.sizes import MIB
 from shuttle.storage.prefetch import Window
 
@@ -23,7 +24,8 @@ _LARGEST_REQUEST = 8 * MIB  # several at once are quicker than one that is large
 RunChoice = Callable[[NDArray[np.int64], NDArray[np.int64]], NDArray[np.bool_]]
 """Given the map and the run of each block, it says which to read."""
 
-_FIELDS = ["segment", "offset", "length", "checksum", "codec", "raw_length"]
+_FIELDS = ["segment", "offset", "length", "checksum", "codec"]
+_empty = partial(np.empty, dtype=np.uint8)
 
 
 @dataclass(frozen=True)
@@ -58,12 +60,12 @@ class Copies:
     def add(self, found: dict[str, Entries], addresses: tuple[str, ...] = ()) -> None:
         numbers = np.arange(len(found)) + len(self.origins)
         self.origins += [BlockOrigin(folder, addresses) for folder in found]
-        rows = np.concatenate([self.rows, *found.values()])
+        rows = joined_rows([self.rows, *found.values()])
         origin_of = np.r_[self.origin_of, np.repeat(numbers, [*map(len, found.values())] or 0)]
         order = np.lexsort((rows["sequence"], rows["run"], rows["map"]))
         order = order[self._plan.winners.made(rows)[order]]
         self.dropped += len(rows) - len(order)
-        self.rows, self.origin_of = rows[order], origin_of[order]
+        self.rows, self.origin_of = rows.take(order), origin_of[order]
         self.hashes = block_hashes(self.rows)
 
     def firsts(self) -> NDArray[np.intp]:
@@ -287,7 +289,7 @@ class Reader:
         return (block for run in self._runs(None, side_by_side=False) for block in run)
 
     def batches(
-        self, size: int, chosen: RunChoice | None = None
+        self, size: int, chosen: RunChoice | None = None, allocate: Callable[[int], Bytes] = _empty
     ) -> Iterator[tuple[Bytes, NDArray[np.int64]]]:
         """As `blocks`, but end to end in a buffer of about `size` bytes, with the edges of each."""
         copies = self._copies = self._copies or self._reconcile()
@@ -299,16 +301,13 @@ class Reader:
         fetcher = _BlockReads(self._handle, self.partition, copies, rows, rows)
         lengths = copies.rows["raw_length"][rows].astype(np.int64)
         edges = np.concatenate([[0], np.cumsum(lengths)])
-        buffer = np.empty(min(edges[-1], max(size, lengths.max())), np.uint8)
+        buffer = allocate(min(edges[-1], max(size, lengths.max())))
         start = 0
         while start < len(rows):
             stop = int(edges.searchsorted(edges[start] + len(buffer), "right")) - 1
-            end = 0
-            for block in fetcher.blocks(start, stop, 0, buffer):
-                end += len(block)
-                if block.base is not buffer:  # it was not read in place
-                    buffer[end - len(block) : end] = block
-            yield buffer[:end], edges[start : stop + 1] - edges[start]
+            within = edges[start : stop + 1] - edges[start]
+            fetcher.fill(start, stop, buffer.data, within.tolist())
+            yield buffer[: within[-1]], within
             start = stop
 
     def _reconcile(self) -> Copies:
@@ -369,7 +368,7 @@ class _BlockReads:
         self._partition = partition
         self._copies = copies
         self._rows = rows
-        self._fields = copies.rows[_FIELDS][rows]
+        self._fields = copies.rows.take(rows)[_FIELDS]
         self._origin_of = copies.origin_of[rows]
         local = handle.local
         self._near = [
@@ -377,17 +376,37 @@ class _BlockReads:
         ]
         far = ~np.array(self._near)[copies.origin_of[expected]]
         self.ahead = ReadAhead(handle, copies, expected[far])
+        self._are_plain_files = not (
+            far.any()
+            or self._fields["codec"].any()
+            or any(is_in_memory(origin.folder) for origin in copies.origins)
+        )
         self._spares: Copies | None = None
         self._unreachable: set[BlockOrigin] = set()
 
-    def blocks(
-        self, start: int, stop: int, largest: int, into: Bytes | None = None
-    ) -> Iterator[Bytes]:
-        """Stored blocks share one buffer, or else are read to their places, end to end, `into`."""
-        local, buffer, total, at = self._handle.local, into, 0, 0
+    def fill(self, start: int, stop: int, buffer: memoryview, edges: list[int]) -> None:
+        """Put the blocks between these `edges` of `buffer`."""
+        targets = [buffer[first:end] for first, end in pairwise(edges)]
+        if self._are_plain_files and (local := self._handle.local):
+            fields, folders = self._fields[start:stop], [o.folder for o in self._copies.origins]
+            sources = [folders[number] for number in self._origin_of[start:stop].tolist()]
+            with suppress(StoreError):  # `blocks` then finds the bad one, and another copy
+                local.read_from_disk(
+                    sources, fields["segment"].tolist(), fields["offset"].tolist(), targets
+                )
+                if list(map(checksum, targets)) == fields["checksum"].tolist():
+                    self._handle.counters.add("bytes_read", edges[-1])
+                    return
+        largest = max(map(len, targets))
+        for target, block in zip(targets, self.blocks(start, stop, largest), strict=True):
+            target[:] = block.data
+
+    def blocks(self, start: int, stop: int, largest: int) -> Iterator[Bytes]:
+        """Stored blocks share one buffer."""
+        local, buffer, total = self._handle.local, None, 0
         numbers, fields = self._origin_of[start:stop].tolist(), self._fields[start:stop].tolist()
         for place, number, entry in zip(range(start, stop), numbers, fields, strict=True):
-            segment, offset, length, expected, codec, raw_length = entry
+            segment, offset, length, expected, codec = entry
             origin = self._copies.origins[number]
             try:
                 if not (local and self._near[number]):
@@ -397,14 +416,12 @@ class _BlockReads:
                 else:
                     if buffer is None:
                         buffer = np.empty(largest, np.uint8)
-                    block = buffer[at : at + length]
+                    block = buffer[:length]
                     local.read_into(origin.folder, segment, offset, block)
                 self._verify(block, expected)
             except (StoreError, ClusterError) as error:
                 block = self._recover(int(self._rows[place]), origin, error)
             total += length
-            if into is not None:
-                at += raw_length
             yield decompress(block, codec) if codec else block
         self._handle.counters.add("bytes_read", total)
 
@@ -427,7 +444,7 @@ class _BlockReads:
             for origin, entry in sorted(choices, key=lambda choice: choice[0] in self._unreachable):
                 if not search and (origin == failed or origin in self._unreachable):
                     continue
-                segment, offset, length, expected, _, _ = entry.item()
+                segment, offset, length, expected, _ = entry.item()
                 try:
                     fetch = origin.fetch(handle, segment, offset, length, patient=search)
                     block: Bytes = handle.wait(handle.start(fetch))

@@ -36,6 +36,7 @@ HEADER_SIZE = _FIELDS.size + _SEAL.size
 _FIRST_READ = 64 * KIB  # one request to a remote store gets an index of up to 1,000 blocks
 # An entry, and the number of the segment that has it.
 LOCATED = np.dtype([*ENTRY.descr, ("segment", "<u8")])
+_OPAQUE = np.dtype((np.void, LOCATED.itemsize))
 
 _IN_MEMORY = ".mem"
 REMOTE_READS = 32  # requests to a remote store that are under way at once
@@ -99,6 +100,11 @@ def plain_entries(located: Entries) -> Entries:
     return located[list(ENTRY.names or ())].astype(ENTRY)
 
 
+def joined_rows(parts: list[Entries]) -> Entries:
+    """`LOCATED` rows end to end, as plain bytes: NumPy would copy them field by field."""
+    return np.concatenate([part.view(_OPAQUE) for part in parts]).view(LOCATED)
+
+
 class FolderIndex:
     """The merged index of a folder's segments, which finds a partition in one search."""
 
@@ -112,9 +118,9 @@ class FolderIndex:
     def rows(self) -> Entries:
         """All entries, ordered by partition."""
         if self._unmerged:
-            rows = np.concatenate([self._rows, *self._unmerged])
+            rows = joined_rows([self._rows, *self._unmerged])
             self._unmerged.clear()
-            self._set(rows[np.argsort(rows["partition"], kind="stable")])
+            self._set(rows.take(np.argsort(rows["partition"], kind="stable")))
         return self._rows
 
     def add(self, segment: int, entries: Entries) -> None:

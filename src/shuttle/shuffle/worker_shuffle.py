@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -51,6 +52,11 @@ class _Descriptor:
         os.close(self.descriptor)
 
 
+@lru_cache(_MOST_OPEN)  # to make and hash a path takes as long as to read a small block
+def _segment_path(folder: str, segment: int) -> str:
+    return f"{folder}/{segment_name(segment)}"
+
+
 def _allowance() -> int:
     """A quarter of this process's descriptors, once their soft limit is raised if it can be."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -70,13 +76,14 @@ class OpenFiles:
         self._limit = limit
         self._files: dict[str, _Descriptor] = {}
 
-    def read_into(self, path: str, offset: int, buffer: Bytes) -> None:
+    def read_into(self, path: str, offset: int, buffer: Bytes | memoryview) -> None:
         file: _Descriptor | None
         try:
             file = self._files.get(path) or self._open(path)
             done = 0
             while done < len(buffer):
-                count = os.preadv(file.descriptor, (buffer[done:].data,), offset + done)
+                rest: Any = buffer[done:] if done else buffer
+                count = os.preadv(file.descriptor, (rest,), offset + done)
                 if not count:
                     raise StoreError(f"{path} is cut short: it ends at byte {offset + done}")
                 done += count
@@ -282,16 +289,26 @@ class WorkerShuffle:
         loop, threads = asyncio.get_running_loop(), self._resources.reads
         return await loop.run_in_executor(threads, self.read, folder, segment, offset, length)
 
+    def read_from_disk(
+        self, folders: list[str], segments: list[int], offsets: list[int], into: list[Any]
+    ) -> None:
+        """`read_into` for many blocks, where each costs little more than its system call."""
+        files = self._resources.files
+        paths = {name: f"{self.location.path}/{check_name(name)}" for name in set(folders)}
+        try:
+            for name, segment, offset, buffer in zip(folders, segments, offsets, into, strict=True):
+                files.read_into(_segment_path(paths[name], segment), offset, buffer)
+        finally:
+            # A late reader must not keep a segment open, and so its space in use, for good.
+            for name, path in paths.items():
+                if self._sealed or name in self._released:
+                    files.forget(path)
+
     def read_into(self, folder: str, segment: int, offset: int, buffer: Bytes) -> None:
-        name = f"{check_name(folder)}/{segment_name(segment)}"
         if self.on_disk:
-            try:
-                self._resources.files.read_into(f"{self.location.path}/{name}", offset, buffer)
-            finally:
-                # A late reader must not keep a segment open, and so its space in use, for good.
-                if self._sealed or folder in self._released:
-                    self._resources.files.forget(f"{self.location.path}/{folder}")
+            self.read_from_disk([folder], [segment], [offset], [buffer])
             return
+        name = f"{check_name(folder)}/{segment_name(segment)}"
         kept = self._index_cache.kept(folder, segment)
         if kept is not None and offset + len(buffer) <= len(kept):
             buffer[:] = kept[offset : offset + len(buffer)]

@@ -215,7 +215,13 @@ class _NoRoomError(ClusterError):
 class Writer:
     """Takes the blocks of one attempt of one map. For one thread, which must not be the loop's."""
 
-    def __init__(self, handle: ShuffleHandle, map: int, attempt: int | None = None) -> None:
+    def __init__(
+        self,
+        handle: ShuffleHandle,
+        map: int,
+        attempt: int | None = None,
+        route: Route | None = None,
+    ) -> None:
         shuffle = handle.shuffle
         maps = shuffle.maps or (_LARGEST_NUMBER if shuffle.aligned else 0)
         if not 0 <= map < maps:
@@ -235,7 +241,7 @@ class Writer:
         self._rows: list[int] = []  # for each unsent block: _COLUMNS, records, size
         self._blocks: list[Bytes] = []
         self._unsent = 0
-        self._routed: Pusher | None = None
+        self._routed = Pusher(handle, route) if route else None
         self._known_codec: int | None = None if handle.far and handle.far.compress else 0
         if settings.compression != "auto":
             self._known_codec = CODECS.index(settings.compression)
