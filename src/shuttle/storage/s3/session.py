@@ -20,8 +20,6 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote, urlsplit
 
 from aiobotocore.session import AioSession
-from awscrt import auth
-from awscrt.http import HttpHeaders, HttpRequest
 from botocore import UNSIGNED, xform_name
 from botocore.awsrequest import AWSRequest
 from botocore.config import Config
@@ -32,6 +30,7 @@ from s3fs import S3FileSystem
 
 from shuttle.settings.base import unknown_name
 from shuttle.settings.sections import StorageSettings
+from shuttle.storage.s3.signing import Signer
 from shuttle.storage.store import Location, S3Endpoint
 from shuttle.system import system_bundle
 
@@ -110,7 +109,7 @@ class S3Session:
         return Template(
             prefix,
             {n.lower(): v for n, v in prepared.headers.items() if n != "Expect"},
-            sync(self.fs.loop, _signer, prepared),
+            sync(self.fs.loop, _signer, prepared, prefix),
             _with_port(proxies.get(prefix.partition(":")[0]) or ""),
             time.monotonic() + _TEMPLATE_SECONDS,
         )
@@ -168,7 +167,7 @@ def _note_signing(request: Any, **signing: Any) -> None:
         raise _PreparedError
 
 
-async def _signer(prepared: SimpleNamespace) -> Sign:
+async def _signer(prepared: SimpleNamespace, prefix: str) -> Sign:
     """Signs calls like a prepared one, with the credentials of this moment."""
     signing, scope = prepared.signing, prepared.scope
     if (version := signing["signature_version"]) is UNSIGNED:
@@ -181,17 +180,7 @@ async def _signer(prepared: SimpleNamespace) -> Sign:
     signer = await signing["request_signer"].get_auth_instance(service, region, version, **own)
     if version != "s3v4" or signer.credentials is None:
         return partial(_sign_by_botocore, signer, prepared.method)
-    # The usual kind goes straight to the CRT, which saves a quarter of the CPU for a small file.
-    config = auth.AwsSigningConfig(
-        credentials_provider=auth.AwsCredentialsProvider.new_static(*signer.credentials[:3]),
-        region=region,
-        service=service,
-        use_double_uri_encode=False,
-        should_normalize_uri_path=False,
-        signed_body_value=auth.AwsSignedBodyValue.UNSIGNED_PAYLOAD,
-        signed_body_header_type=auth.AwsSignedBodyHeaderType.X_AMZ_CONTENT_SHA_256,
-    )
-    return partial(_sign_by_crt, config, prepared.method)
+    return Signer(prepared.method, prefix, region, service, signer.credentials[:3])
 
 
 def _sign_by_botocore(signer: Any, method: str, url: str, headers: dict[str, str]) -> Any:
@@ -199,12 +188,6 @@ def _sign_by_botocore(signer: Any, method: str, url: str, headers: dict[str, str
     request.context.update(_SIGNING)
     signer.add_auth(request)
     return dict(request.headers.items())
-
-
-def _sign_by_crt(config: Any, method: str, url: str, headers: dict[str, str]) -> dict[str, str]:
-    _, _, host, target = url.split("/", 3)
-    request = HttpRequest(method, f"/{target}", HttpHeaders([("host", host), *headers.items()]))
-    return dict(auth.aws_sign_request(request, config).result().headers)
 
 
 def _add_md5(params: Mapping[str, Any], **_: Any) -> None:
