@@ -5,6 +5,7 @@ import json
 import os
 import random
 import subprocess
+from decimal import Decimal
 
 import duckdb
 import pandas as pd
@@ -15,7 +16,7 @@ import pytest
 import shuttle
 from shuttle.cli.main import run
 from shuttle.errors import InputError, JobError, UsageError
-from shuttle.sorting import tasks
+from shuttle.sorting import layout, tasks
 from shuttle.sorting.kernels import groups as kernels
 from shuttle.sorting.layout import SortLayout
 from shuttle.sorting.sorters import groups
@@ -171,8 +172,44 @@ def test_unique_by_keeps_the_first_row_in_the_order_of_the_sort(
     assert through(shuttle.sort, format, by=by, unique_by=unique_by) == expected.to_dict("list")
 
 
+IDS = {
+    "integers": [
+        0,
+        *(sign * n * 10**e for sign in (1, -1) for n in range(1, 150) for e in (0, 70)),
+    ],
+    "text": [f"id-{'x' * (n % 20)}{n}" for n in range(600)],
+}
+
+
+@pytest.mark.parametrize(
+    ("ids", "odd"),
+    [*(("integers", odd) for odd in ("", "007", "7.0", "-0")), ("text", ""), ("text", "x" * 300)],
+)
+def test_groups_that_the_sort_brings_together_are_not_hashed(uniq, monkeypatch, ids, odd):
+    """Unless two spellings may tie, of which the sample need not show any."""
+    monkeypatch.setattr(layout, "MIB", 4096)  # for several chunks and partitions
+    rng, hashed = random.Random(1), []
+    rows = [(str(rng.choice(IDS[ids])), rng.randrange(9), n) for n in range(3000)]
+    rows += [(odd, n, n) for n in (3, 4)] if odd else []
+    sort = groups.GroupSorter.sort
+    monkeypatch.setattr(groups.GroupSorter, "sort", lambda *a: hashed.append(1) or sort(*a))
+    kept = {}
+    for row in sorted(rows, key=lambda r: (r[0] if ids == "text" else Decimal(r[0]), -r[1])):
+        kept.setdefault(row[0], row)
+    text, expected = (
+        "id,day,n\n" + "".join("{},{},{}\n".format(*row) for row in each)
+        for each in (rows, kept.values())
+    )
+    options = {"by": ["id", "day:desc"], "unique_by": "id"}
+    assert uniq(text, "t.csv", call=shuttle.sort, parallel=3, **options) == expected
+    assert uniq.report.repeats == len(rows) - len(kept)
+    assert bool(hashed) == bool(odd)
+
+
 @needs_gnu_sort
-@pytest.mark.parametrize("flags", ["", "-r", "-k2,2nr", "-s -k2,2n", "-r -k3"])
+@pytest.mark.parametrize(
+    "flags", ["", "-r", "-k1b,1 -k2,2nr", "-r -k1b,1", "-k2,2nr", "-s -k2,2n", "-r -k3"]
+)
 def test_unique_by_on_lines_drops_from_what_gnu_sort_gives(write, capsys, flags):
     text = "".join(f"{row.id}  {row.day} {row.name[0]}\n" for row in FRAME.itertuples())
     assert run(["sort", str(write(text)), "--unique-by", "1", *flags.split()]) == 0

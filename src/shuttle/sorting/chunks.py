@@ -48,10 +48,14 @@ class Framing:
         assert self.delimiter is not None
         return Dialect(self.delimiter, self.endings[0], -self.quotes, self.escapes, self.spaces)
 
+    @property
+    def is_table(self) -> bool:
+        """Whether records are rows of CSV or lines of JSON."""
+        return bool(self.closing)
+
     def piece_size(self, chunk_size: int) -> int:
         """Bytes to read at a time. A piece of a table costs many calls, so it is larger."""
-        is_table = bool(self.closing)
-        return min(max(chunk_size // 8 * is_table, _PIECE), 4 * _PIECE)
+        return min(max(chunk_size // 8 * self.is_table, _PIECE), 4 * _PIECE)
 
     def next_start(self, data: Bytes, start: int, end: int) -> int | None:
         """The position after the first ending in `data[start:end]`."""

@@ -1,8 +1,9 @@
 """The one plan: sort each chunk into runs, merge each key range, and publish the output.
 
 `shuf` first counts the records, to number them. `uniq` and `--unique-by` first group them by
-hashing, and sort one of each group. `--top` cuts the runs short before they are written.
-`compact` keeps the order of the input. `delivery.py` writes what comes of any of them.
+hashing, and sort one of each group, unless the sort itself brings each group together. `--top`
+cuts the runs short before they are written. `compact` keeps the order of the input.
+`delivery.py` writes what comes of any of them.
 """
 
 from collections.abc import Callable, Sequence
@@ -25,7 +26,7 @@ from shuttle.sorting.output import Output
 from shuttle.sorting.rounds import InputReader, Round, Stages
 from shuttle.sorting.sorters import Sample, Sorter
 from shuttle.sorting.sorters.entries import EntrySorter
-from shuttle.sorting.sorters.groups import GroupSorter, KeptSorter
+from shuttle.sorting.sorters.groups import AdjacentSorter, GroupSorter, KeptSorter
 from shuttle.sorting.sorters.random import RandomSorter
 from shuttle.sorting.sorters.unsorted import InputOrderSorter
 from shuttle.sorting.tasks import Cuts, FedChunk, GroupedChunk, Runs, Watch
@@ -99,7 +100,9 @@ class SortPlan:
         decompression = Decompression(self.layout, self.sample)
         reader = InputReader(self.format, self.chunks, self.rows_as_lines, None, decompression)
         groups = (yield from self._group(reader)) if self.grouped else None
-        if groups:
+        if groups and isinstance(groups.sorter, AdjacentSorter):
+            sort = partial(_sorted_already, groups)
+        elif groups:
             sort = yield from self._sorting_of_groups(reader, groups)
         else:
             sort = yield from self._sorting_of_input(reader)
@@ -151,16 +154,23 @@ class SortPlan:
         return [RandomSorter(format, *sizes, top=self.top, seed=self.seed, firsts=firsts)]
 
     def _group(self, reader: InputReader) -> Stages:
-        """Send each group of the input to the partition of its hash. Returns that `Round`."""
-        sizes, size = (self.layout.table_size, self.layout.block_size), self._size
+        """Send each group of the input to one partition. Returns that `Round`."""
         done = yield from reader.sort(
-            lambda format: [GroupSorter(format, *sizes, seed=self.seed)],
-            Sample(self.sample, size),
-            Cuts(self.layout.hash_partitions(size)),
+            self._group_sorters,
+            Sample(self.sample, self._size),
+            Cuts(self.layout.partitions, spread=False),
             None if self.format.counted else self._watch,
         )
         _reconcile(done)
         return done
+
+    def _group_sorters(self, format: Format) -> list[Sorter]:
+        layout, partitions = self.layout, self.layout.hash_partitions(self._size)
+        sizes = layout.table_size, layout.block_size
+        hashing = GroupSorter(format, *sizes, seed=self.seed, partitions=partitions)
+        if self.top or not format.group_keys:
+            return [hashing]
+        return [AdjacentSorter(format, layout.run_size, layout.block_size), hashing]
 
     def _sorting_of_groups(self, reader: InputReader, groups: Round) -> Stages:
         """Returns a function from `Cuts` to the stages that sort one record of each group."""
@@ -219,6 +229,13 @@ class SortPlan:
     @property
     def _size(self) -> int:
         return sum(chunk.size for chunk in self.chunks)
+
+
+def _sorted_already(done: Round, _: Cuts) -> Stages:
+    yield from ()
+    return done._replace(
+        sorter=replace(done.sorter, format=replace(done.sorter.format, unique=True))
+    )
 
 
 def _grouped_chunk(sorter: GroupSorter, runs: Runs, partitions: Sequence[int]) -> GroupedChunk:

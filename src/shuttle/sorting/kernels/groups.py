@@ -24,6 +24,7 @@ from shuttle.kernels.intrinsics import (
     swap_bytes,
 )
 from shuttle.kernels.jit import Bytes, Offsets, Words, inline, kernel
+from shuttle.sorting.cells.scan import TEXT, put_decimal
 from shuttle.sorting.kernels.entries import (
     KEY,
     LONG_HEADER,
@@ -41,11 +42,14 @@ from shuttle.sorting.kernels.entries import (
     shared_length,
     write_header,
 )
+from shuttle.sorting.keys.words import MINUS, ZERO, read_digits
 
 HASHES = 1 << 32  # the low halves of hashes, which say in which partition a group is
 ITEM_OVERHEAD = 28  # about what an item takes in `slots` and `partitions`
 # The numbers in `HashTable.state`.
 FILLED, ITEMS, GROUPS, REPEATS = range(4)
+
+LONGEST_PREFIX = 255
 
 _NUMBER = 8
 _DEAD = -1
@@ -251,3 +255,46 @@ def pack_places(
         filled, at = filled + _NUMBER + size - key, begin + size
         records, record_bytes = records + 1, record_bytes + size - key
     return at, filled, records, record_bytes
+
+
+@inline
+def _as_integer(data: Bytes, start: int, span: int, out: Bytes) -> int:
+    """From a cell's key as text to its key as a number, whose length this returns.
+
+    That is 0 unless the cell is an integer as programs print it, which no other has the key of.
+    """
+    negative = get(data, start + 1) == MINUS
+    at, end = start + 1 + negative, start + span - 1
+    if get(data, start) != TEXT or at >= end or read_digits(data, at, end)[0] < end:
+        return 0
+    if get(data, at) == ZERO and span > 3:
+        return 0
+    return int(put_decimal(out, 0, data, at, end, end, 0, -int(negative)))
+
+
+@kernel
+def rank_first(entries: Entries, has_cells: bool, spare: Bytes) -> bool:
+    """Make each entry's key its rank, and then the length of that part which tells its group.
+
+    False, with the entries spoilt, unless each rank starts with its group's key. Where entries
+    are a table's rows and so `has_cells`, it may start with that cell's key as an integer instead.
+    """
+    data, table = entries.data, entries.table
+    for row in range(entries.total):
+        start, span, key = field(table, row, START), field(table, row, SPAN), field(table, row, KEY)
+        rank, length = start + span, span
+        if not 0 < span <= LONGEST_PREFIX:
+            return False
+        if shared_length(data, start, data, rank, min(span, key - span)) < span:
+            length = _as_integer(data, start, span, spare) if has_cells else 0
+            if not length or shared_length(spare, 0, data, rank, min(length, key - span)) < length:
+                return False
+        # The rank moves back a byte, to make room for the length.
+        following = load8(data, start + key)
+        for at in range(rank, start + key, 8):
+            store8(data, at - 1, load8(data, at))
+        put(data, start + key - 1, length)
+        store8(data, start + key, following)
+        size = field(table, row, SIZE) - span + 1
+        describe_row(table, row, rank - 1, size, key - span, key - span + 1)
+    return True

@@ -40,7 +40,8 @@ class MergeState(NamedTuple):
     `tree` holds (code, run) for each inner node, `cursors` the (address of the next entry, end of
     the block) for each run. In `progress`, _RUN won last, _BASE is the address of the entry that
     the codes refer to, and _LAST that of the entry taken last. The rest count what is in `out`,
-    and the repeats that were left out of it.
+    and the repeats that were left out of it. With `by_prefix`, an entry repeats the last if they
+    start alike for as many bytes as the one after its span says.
     """
 
     tree: Words
@@ -49,9 +50,12 @@ class MergeState(NamedTuple):
     descending: bool
     unique: bool
     keep_keys: bool
+    by_prefix: bool
 
 
-def start_merge(runs: int, descending: bool, unique: bool, keep_keys: bool) -> MergeState:
+def start_merge(
+    runs: int, descending: bool, unique: bool, keep_keys: bool, by_prefix: bool
+) -> MergeState:
     """A tree of negative codes: they win first, and so ask for each run's first block."""
     leaves = 1 << (runs - 1).bit_length()
     tree = np.zeros((leaves, 2), np.int64)
@@ -62,7 +66,9 @@ def start_merge(runs: int, descending: bool, unique: bool, keep_keys: bool) -> M
     cursors = np.zeros((leaves, 2), np.int64)
     cursors[runs:, 1] = -1
     progress = np.zeros(7, np.int64)
-    return MergeState(tree.ravel(), cursors.ravel(), progress, descending, unique, keep_keys)
+    return MergeState(
+        tree.ravel(), cursors.ravel(), progress, descending, unique, keep_keys, by_prefix
+    )
 
 
 @inline
@@ -184,6 +190,9 @@ def merge_entries(
         repeated = False
         if state.unique and last:
             key, last_span = _key_at(last)
+            if state.by_prefix:
+                span = get(entry, header + span)
+                last_span = min(last_span, span)
             repeated = not compare(entry, header, span, key, 0, last_span)
         last = address
         if not repeated:

@@ -24,6 +24,7 @@ from shuttle.sorting.kernels.entries import (
     append_words,
     keep_until,
 )
+from shuttle.sorting.kernels.merge import MergeState
 from shuttle.sorting.kernels.sort import GREATEST, pack_entries, sort_entries, word_space
 from shuttle.sorting.sorters import Block, Sample, SortedRun, Sorter, Splitter
 
@@ -107,7 +108,7 @@ class EntrySorter(Sorter):
         """
         readers = [iter(run) for run in runs]
         current = [_NO_BLOCK] * len(runs)
-        state = merge.start_merge(len(runs), self.format.descending, self.format.unique, not final)
+        state = self._start_merge(len(runs), not final)
         limit = self.format.output_size if final else self.block_size
         out, saved = _NO_BLOCK if whole is None else whole, [_NO_BLOCK]
         wanted, partition, most = 0, 0, self.top or GREATEST
@@ -136,6 +137,9 @@ class EntrySorter(Sorter):
         if repeats := int(state.progress[merge.REPEATS]):
             yield Block.dropping(repeats)
 
+    def _start_merge(self, runs: int, keep_keys: bool) -> MergeState:
+        return merge.start_merge(runs, self.format.descending, self.format.unique, keep_keys, False)
+
     def with_cutoff(self, sample: Sample) -> Self:
         assert self.top is not None
         loaded = Loaded.of(sample.records)
@@ -152,10 +156,13 @@ class EntrySorter(Sorter):
     def _sample_keys(self, sample: Loaded) -> list[bytes]:
         batches = map(self._until_cutoff, self._entries([sample], 0, Scratch()))
         return [
-            batch.compared(row)
+            self._sample_key(batch, row)
             for batch in batches
             for row in range(0, batch.total, 1 + _BYTES_A_KEY * batch.total // _packed_size(batch))
         ]
+
+    def _sample_key(self, entries: Entries, row: int) -> bytes:
+        return entries.compared(row)
 
     @property
     def _keys_descend(self) -> bool:

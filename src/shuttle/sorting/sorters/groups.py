@@ -3,13 +3,15 @@
 `GroupSorter` combines the repeats within each chunk, and sends each group to the partition of its
 hash. It then reduces each partition to one item a group, and those are sorted like any input: by
 `KeptSorter`, or as the records that `Format.with_counts` makes of them.
+
+Where the sort's own keys start with those of the groups, `AdjacentSorter` needs no hashing.
 """
 
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TypeAlias
+from dataclasses import dataclass, replace
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -21,9 +23,10 @@ from shuttle.sorting.chunks import Loaded
 from shuttle.sorting.kernels import groups as kernels
 from shuttle.sorting.kernels.entries import FIELDS, PADDING, Entries
 from shuttle.sorting.kernels.groups import FILLED, GROUPS, HASHES, REPEATS, HashTable
+from shuttle.sorting.kernels.merge import MergeState, start_merge
 from shuttle.sorting.kernels.sort import GREATEST
 from shuttle.sorting.keys.random import secrets_of
-from shuttle.sorting.sorters import Block, SortedRun, Splitter
+from shuttle.sorting.sorters import Block, SortedRun, Splitter, UnfitError
 from shuttle.sorting.sorters.entries import BATCH, EntrySorter, entries_of, with_words
 from shuttle.sorting.writers import in_pieces
 
@@ -36,6 +39,7 @@ _FIRST_SLOTS = 1 << 14
 # Once a chunk has shown this many groups with few repeats, it combines only into those. The table
 # then stays in cache, and the commonest groups, which would make a partition large, are in it.
 _FIRST_GROUPS, _GROUPS_A_REPEAT = 1 << 16, 4
+_MOST_REPEATS = 8  # records a group, in a sample; with more, hashing them beats sorting them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +49,10 @@ class GroupSorter(EntrySorter):
     name = "groups"
 
     seed: int
+    partitions: int
 
     def splitters(self, sample: bytes, partitions: int, chunks: int) -> list[Splitter]:
-        return [Splitter(hashes_of(i, partitions).start, 0) for i in range(1, partitions)]
+        return [Splitter(hashes_of(i, self.partitions).start, 0) for i in range(1, self.partitions)]
 
     def sort(
         self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
@@ -134,6 +139,40 @@ class KeptSorter(EntrySorter):
         for piece in chunk:
             for entries, places in _items(piece.data, piece.size, scratch):
                 yield with_words(entries, places, scratch)
+
+
+@dataclass(frozen=True)
+class AdjacentSorter(EntrySorter):
+    """Sorts by ranks that bring each group together, and keeps its first: see `rank_first`."""
+
+    name = "adjacent"
+
+    def fitted(self, sample: bytes) -> Self:
+        plain = EntrySorter(self.format, self.run_size, self.block_size)
+        sorter = replace(self, format=plain.fitted(sample).format)
+        keys = sorter._sample_keys(Loaded.of(sample))
+        if _MOST_REPEATS * len(set(keys)) < len(keys):
+            raise UnfitError
+        return sorter
+
+    def _entries(self, chunk: Iterable[Loaded], index: int, scratch: Scratch) -> Iterator[Entries]:
+        spare = scratch.take("integer key", 2 * kernels.LONGEST_PREFIX, np.uint8)
+        for entries in entries_of(self.format, chunk, scratch):
+            if not kernels.rank_first(entries, self.format.framing.is_table, spare):
+                raise UnfitError
+            yield entries._replace(descending=False)
+
+    def _start_merge(self, runs: int, keep_keys: bool) -> MergeState:
+        return start_merge(runs, False, True, keep_keys, True)
+
+    def _sample_key(self, entries: Entries, row: int) -> bytes:
+        """Only what tells the group, so that no splitter parts one."""
+        key = entries.compared(row)
+        return key[: entries.data[int(entries.table[FIELDS * row]) + len(key)]]
+
+    @property
+    def _keys_descend(self) -> bool:
+        return False
 
 
 def hashes_of(partition: int, partitions: int) -> range:
