@@ -40,6 +40,8 @@ from shuttle.sorting.keys.encode import KeyColumn, encode_column
 from shuttle.sorting.keys.spec import KeyType
 from shuttle.storage import Buffer
 
+COLUMN_COST = 10 * KIB  # the memory that a task takes for each column, whatever its rows
+
 _ROWS_A_PLACE = 16
 _ROW_GROUP = 48 * MIB  # of packed rows
 _NO_NULLS = np.empty(0, np.uint8)
@@ -80,7 +82,7 @@ class Parquet(Table):
     @property
     def overhead(self) -> int:
         columns = len(self.schema)
-        return min(3 * self.memory, 512 * KIB * columns) + 4 * KIB * columns
+        return min(3 * self.memory, 512 * KIB * columns) + COLUMN_COST * columns
 
     @functools.cached_property
     def _reader(self) -> GroupReader:

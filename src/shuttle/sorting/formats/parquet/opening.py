@@ -22,7 +22,7 @@ from shuttle.sorting.formats.parquet.arrays import (
     varies,
 )
 from shuttle.sorting.formats.parquet.footer import INT32, INT64
-from shuttle.sorting.formats.parquet.format import Parquet, is_typed
+from shuttle.sorting.formats.parquet.format import COLUMN_COST, Parquet, is_typed
 from shuttle.sorting.formats.parquet.pages import CODECS
 from shuttle.sorting.formats.parquet.row_groups import GroupReader
 from shuttle.sorting.formats.parquet.schema import (
@@ -110,7 +110,10 @@ def open_parquet(options: SortOptions, inputs: Sequence[Input]) -> Opened:
         schema = pa.schema(map(schema.field, read), schema.metadata)
         writer, paths = replace(writer, schema=schema), [(read.index(p[0]), *p[1:]) for p in paths]
 
-    memory = min(memory_budget(options.memory) // (options.parallel or cpu_count()), 2 * GIB)
+    budget, threads = memory_budget(options.memory), options.parallel or cpu_count()
+    if options.memory:  # a very wide table runs on fewer threads
+        threads = min(threads, max(budget // (4 * COLUMN_COST * len(schema)), 1))
+    memory = min(budget // threads, 2 * GIB)
     groups = list(reading.groups_of(inputs))
     filled = ([file.input for file in each.files] for each in output.file_sets)
     firsts = (group for files in filled if (group := next(reading.groups_of(files), None)))

@@ -59,7 +59,7 @@ class _Dictionary:
         self._dtype, self._most = dtype, min(memory // 16, 1 << 16)
         self._text = np.empty(memory + SLACK if dtype is None else 0, np.uint8)
         self._entries, self._slots, self.state = NO_OFFSETS, NO_CODES, np.zeros(2, np.int64)
-        self._resize(1 << min(rows, self._most, _PROBE).bit_length())
+        self._resize(1 << min(rows, self._most // 4, _PROBE).bit_length())
 
     def values(self) -> Values:
         entries = self._entries[: self.state[ENTRIES]]
