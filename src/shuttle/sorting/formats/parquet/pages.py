@@ -66,6 +66,7 @@ _HEADER = ThriftQuery(
 
 _LARGEST_DROPPED = 4 * MIB  # decompressing a larger page again for each batch would take too long
 _SMALL_CHUNK = 256 * KIB  # is read whole, with its neighbours
+_GAP = 8 * KIB  # between neighbours, where some writers put metadata
 _SLACK = np.zeros(SLACK, np.uint8)
 _FLAGS = np.array([0, 1], np.uint8)  # the dictionary of booleans that are stored in runs
 _ARROW_SNAPPY = pa.Codec("snappy")  # has no state, so threads can share it
@@ -148,11 +149,13 @@ class ChunkSource:
     def __init__(self, source: Source, chunks: Iterable[ColumnChunk]) -> None:
         self.source, self.ahead = source, MIB // 2 if source.location.is_local else 4 * MIB
         self._ends: dict[int, int] = {}  # of each stretch of small chunks, by each one's start
+        after = reach = source.size + _GAP + 1
         for start, end in sorted(((each.start, each.end) for each in chunks), reverse=True):
             if not 0 <= start <= end <= source.size:
                 raise UnreadableError
             if end - start <= _SMALL_CHUNK:
-                self._ends[start] = max(self._ends.get(end, end), self._ends.get(start, 0))
+                reach = max(reach, end) if after - end <= _GAP else end
+                after, self._ends[start] = start, max(reach, self._ends.get(start, 0))
         self._window, self._start = _SLACK, 0
 
     def whole(self, chunk: ColumnChunk) -> Bytes:
