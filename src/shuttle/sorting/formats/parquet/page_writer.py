@@ -25,6 +25,7 @@ from shuttle.sorting.formats.parquet.pages import (
     DATA_PAGE,
     DICTIONARY_PAGE,
     PLAIN,
+    POOL,
     RLE,
     SNAPPY,
     FlatColumn,
@@ -132,19 +133,17 @@ class PageCompressor:
 
     def compress(self, page: _Page) -> int:
         """Put a page in the room. Returns its size there."""
-        body = self._joined(page)
-        body = np.frombuffer(self._arrow.compress(body.data), np.uint8) if self._arrow else body
+        body = self._compressed(page)
         self.room(len(body))[: len(body)] = body
         return len(body)
 
     def ratio(self, page: _Page) -> float:
         """To what share of its size the start of a large page is compressed."""
-        assert self._arrow is not None
         body = page.body[: len(page.body) * _SEARCHED // page.size + 1]
         size = len(body) if body.ndim == 1 else int(body[:, 1].sum()) + 4 * len(body)
-        return len(self._arrow.compress(self._joined(_Page(b"", body, size)).data)) / size
+        return len(self._compressed(_Page(b"", body, size))) / size
 
-    def _joined(self, page: _Page) -> Bytes:
+    def _compressed(self, page: _Page) -> Bytes:
         head, body, size, _ = page
         whole = self.scratch.take("page", size, np.uint8)
         whole.data[: len(head)] = head
@@ -152,7 +151,9 @@ class PageCompressor:
             whole[len(head) : size] = body
         else:
             kernels.gather_text(body.reshape(-1), whole, len(head), NO_OFFSETS)
-        return whole[:size]
+        if self._arrow is None:
+            return whole[:size]
+        return np.frombuffer(self._arrow.compress(whole.data[:size], memory_pool=POOL), np.uint8)
 
     def skim(self, page: _Page) -> int:
         """`compress` as Snappy, with no search."""

@@ -69,6 +69,7 @@ _SMALL_CHUNK = 256 * KIB  # is read whole, with its neighbours
 _GAP = 8 * KIB  # between neighbours, where some writers put metadata
 _SLACK = np.zeros(SLACK, np.uint8)
 _FLAGS = np.array([0, 1], np.uint8)  # the dictionary of booleans that are stored in runs
+POOL = pa.system_memory_pool()  # NumPy's, so that what one frees, the other can take
 _ARROW_SNAPPY = pa.Codec("snappy")  # has no state, so threads can share it
 
 
@@ -228,6 +229,8 @@ class PageReader:
         is_over = self._memory < held + len(self._window) and held <= _LARGEST_DROPPED
         if is_done or is_over:
             self._window, self._page, self._dictionary = _SLACK, None, None
+        elif 2 * (used := self._next - self._window_start) > len(self._window) > used:
+            self._window, self._window_start = self._window[used:].copy(), self._next
         return data.copied() if is_over and self._column.dtype is None else data
 
     def _numbers(self, count: int) -> ColumnData:
@@ -386,9 +389,11 @@ class PageReader:
 def _decompressed(codec: int, stored: memoryview, size: int) -> Bytes:
     """`size` bytes, and with Snappy, slack."""
     if codec == _ZSTD:  # Arrow checks the size of this one alone
-        return np.frombuffer(pa.decompress(stored, size, "zstd"), np.uint8)
+        return np.frombuffer(pa.decompress(stored, size, "zstd", memory_pool=POOL), np.uint8)
     if codec == SNAPPY and stored[: len(said := varint(size))] == said:
-        return np.frombuffer(_ARROW_SNAPPY.decompress(stored, size + SLACK), np.uint8)
+        return np.frombuffer(
+            _ARROW_SNAPPY.decompress(stored, size + SLACK, memory_pool=POOL), np.uint8
+        )
     if codec == _GZIP and len(body := zlib.decompressobj(47).decompress(stored, size + 1)) == size:
         return np.frombuffer(body, np.uint8)
     raise UnreadableError
