@@ -41,7 +41,7 @@ from shuttle.system import cpu_count
 _PIECE = 5 * MIB  # of packed rows, at most
 _PIECE_ROWS = 1 << 14  # as many as the sorter takes at once
 _BATCH = 8 * MIB  # of columns
-_BATCH_A_COLUMN = 64 * KIB  # more for each column, which costs a few calls however few its rows
+_BATCH_A_COLUMN = 512 * KIB  # more for each column, which costs a few calls however few its rows
 _MOST_SLICES = 16  # of a row group; each reads the headers of all the pages before it
 _LEAST_SLICE = 1 << 15  # rows, so that few pages are in two slices
 _LEAST_SHARED = 1 << 12  # rows in a batch; threads that read fewer mostly wait for the GIL
