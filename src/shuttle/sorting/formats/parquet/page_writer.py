@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shuttle.buffers import new_bytes
 from shuttle.kernels.jit import Bytes
 from shuttle.kernels.scratch import SLACK, Scratch
 from shuttle.sizes import KIB, MIB
@@ -127,8 +128,8 @@ class PageCompressor:
     def room(self, size: int) -> Bytes:
         """Where to put the next page, of up to `size` bytes."""
         if len(self._room) < _HEADER_ROOM + size:
-            self._room = np.empty(max(self._next_size, _HEADER_ROOM + size), np.uint8)
-            self._next_size = min(4 * self._next_size, 16 * MIB)
+            self._room = new_bytes(max(self._next_size, _HEADER_ROOM + size))
+            self._next_size = min(4 * self._next_size, 8 * MIB)
         return self._room[_HEADER_ROOM:]
 
     def compress(self, page: _Page) -> int:

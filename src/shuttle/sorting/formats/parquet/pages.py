@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shuttle.buffers import new_bytes
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import KIB, MIB
@@ -67,6 +68,7 @@ _HEADER = ThriftQuery(
 _LARGEST_DROPPED = 4 * MIB  # decompressing a larger page again for each batch would take too long
 _SMALL_CHUNK = 256 * KIB  # is read whole, with its neighbours
 _GAP = 8 * KIB  # between neighbours, where some writers put metadata
+_LEAST_SHARED, _SHARED_ROOM = 128 * KIB, 4 * MIB
 _SLACK = np.zeros(SLACK, np.uint8)
 _FLAGS = np.array([0, 1], np.uint8)  # the dictionary of booleans that are stored in runs
 POOL = pa.system_memory_pool()  # NumPy's, so that what one frees, the other can take
@@ -157,7 +159,16 @@ class ChunkSource:
             if end - start <= _SMALL_CHUNK:
                 reach = max(reach, end) if after - end <= _GAP else end
                 after, self._ends[start] = start, max(reach, self._ends.get(start, 0))
-        self._window, self._start = _SLACK, 0
+        self._window, self._start, self._room = _SLACK, 0, _SLACK[:0]
+
+    def room(self, size: int) -> Bytes:
+        """Memory for a batch's values. Large ones share buffers, which are used again."""
+        if size < _LEAST_SHARED:
+            return np.empty(size, np.uint8)
+        if len(self._room) < size:
+            self._room = new_bytes(max(size, _SHARED_ROOM))
+        room, self._room = self._room[:size], self._room[size + 63 & -64 :]
+        return room
 
     def whole(self, chunk: ColumnChunk) -> Bytes:
         """A small chunk with slack, in memory of its own."""
@@ -235,7 +246,7 @@ class PageReader:
 
     def _numbers(self, count: int) -> ColumnData:
         width, done, filled = self._column.width, 0, 0
-        out, valid = np.empty(count * width + SLACK, np.uint8), np.empty(count, np.uint8)
+        out, valid = self._source.room(count * width + SLACK), np.empty(count, np.uint8)
         while done < count:
             rows, own = self._next_rows(count - done), out[done * width :]
             found = self._decode(self._kind(), width, valid[done : done + rows], own)
@@ -256,7 +267,7 @@ class PageReader:
                     codes[own] = 0
             else:
                 if spans is None:
-                    spans = np.empty((count, 2), np.int64)
+                    spans = self._source.room(16 * count).view(np.int64).reshape(count, 2)
                     if done:
                         kernels.look_up(raw(self._words().values), 16, codes, done, raw(spans))
                 if not (found := self._decode(kind, 16, valid[own], raw(spans[own]))):

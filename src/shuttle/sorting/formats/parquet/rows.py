@@ -14,6 +14,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from pyarrow import types
 
+from shuttle.buffers import new_bytes
 from shuttle.errors import InputError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK, Scratch
@@ -313,7 +314,7 @@ class RowCodec:
             starts = np.empty(min(step, count - first) + 1, np.int64)
             if kernels.measure_rows(table.ravel(), self.head, starts) > LARGEST_RECORD:
                 raise InputError(f"a row is larger than the limit of {format_size(LARGEST_RECORD)}")
-            rows, tailed = np.empty(starts[-1] + SLACK, np.uint8), table[table[:, SPANS] > 0]
+            rows, tailed = new_bytes(int(starts[-1]) + SLACK), table[table[:, SPANS] > 0]
             kernels.columns_to_rows(table.ravel(), tailed.ravel(), self.head, starts, rows)
             yield PackedCells(rows, starts)
             table[:, VALUES : kernels.WORDS] += step * strides

@@ -12,6 +12,7 @@ import pyarrow.parquet as pq
 from pyarrow import types
 
 from shuttle import __version__
+from shuttle.buffers import joined
 from shuttle.errors import InputError
 from shuttle.kernels.jit import Bytes
 from shuttle.sizes import KIB, MIB
@@ -191,7 +192,7 @@ class FileWriter:
             for page in chunk.pages:
                 is_large = len(page) >= _LARGE_PAGE
                 if held and (is_large or offset - flushed >= _BUFFER):
-                    yield np.concatenate(held).data
+                    yield joined(held).data
                     held, flushed = [], offset
                 offset += len(page)
                 if is_large:
@@ -199,7 +200,7 @@ class FileWriter:
                     flushed = offset
                 else:
                     held.append(page)
-        yield np.concatenate(held).data if held else b""
+        yield joined(held).data if held else b""
         keys = [
             b"\x15%b%c%c\0" % (number(self._places[leaf]), 0x12 - descending, 0x12 - nulls_first)
             for leaf, descending, nulls_first in self.sorted_by
