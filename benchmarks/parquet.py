@@ -1,7 +1,7 @@
 """Sorts of Parquet tables in real and awkward shapes, beside Polars and DuckDB.
 
-`--size` is the scale of TPC-H, as gigabytes: 3G is scale 3. A cell also has the CPU time, and the
-size of the output. All write Snappy, and must give the keys in the same order.
+`--size` is the scale of TPC-H, as gigabytes: 3G is scale 3. A cell also has the size of the
+output. All write Snappy, and must give the keys in the same order.
 """
 
 import json
@@ -14,7 +14,17 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.measure import RATIO, SHUTTLE, Timing, digest, print_header, print_row
+from benchmarks.measure import (
+    FIGURES,
+    RATIO,
+    SHUTTLE,
+    Timing,
+    cells,
+    digest,
+    peer_ratio,
+    print_header,
+    print_row,
+)
 from shuttle.sizes import GIB, MIB, parse_size
 
 SIZES = ["3G"]
@@ -71,7 +81,7 @@ CASES = {
 
 
 def run(bench):
-    print_header("case", *_TOOLS, RATIO)
+    print_header(FIGURES, *_TOOLS, RATIO)
     for name, case in CASES.items():
         if bench.cases.search(name):
             print_row(name, *_compare(bench, case))
@@ -79,27 +89,28 @@ def run(bench):
 
 def _compare(bench, case):
     source, target = case.make(bench.folder, bench.size / GIB), bench.folder / "sorted.parquet"
-    cells, seconds, expected = dict.fromkeys(_TOOLS, ""), {}, None
+    sizes, expected = {}, []
 
-    def reset():
+    def reset(_):
         target.unlink(missing_ok=True)
         digest(source)
 
-    for tool in filter(bench.tools.search, _TOOLS):
-        if case.budget and tool.startswith("Polars"):
-            continue
-        timing = bench.time(_command(tool, case, source, target), reset)
-        if not isinstance(timing, Timing):
-            cells[tool] = "failed"
-            continue
+    def check(tool):
         keys = pq.read_table(target, columns=list(case.keys)).columns
-        if keys != (expected := expected or keys):
+        expected[:] = expected or keys
+        if keys != expected:
             sys.exit(f"the output of {tool} is in another order")
-        size, seconds[tool] = target.stat().st_size / 1e6, timing.seconds
-        cells[tool] = f"{timing}; {timing.cpu:.1f} s of CPU; wrote {size:,.0f} MB"
+        sizes[tool] = target.stat().st_size / 1e6
+
+    tools = [tool for tool in _TOOLS if not (case.budget and tool.startswith("Polars"))]
+    commands = {t: _command(t, case, source, target) for t in filter(bench.tools.search, tools)}
+    timings = bench.alternate(commands, reset, check, _TOOLS[1:])
     target.unlink(missing_ok=True)
-    ours = seconds.pop("shuttle", None)
-    return *cells.values(), f"{min(seconds.values()) / ours:.2f}" if ours and seconds else ""
+    shown = {
+        tool: f"{each}; wrote {sizes[tool]:,.0f} MB" if isinstance(each, Timing) else each
+        for tool, each in timings.items()
+    }
+    return *cells(shown, _TOOLS), peer_ratio(timings, _TOOLS[1:])
 
 
 def _command(tool, case, source, target):
