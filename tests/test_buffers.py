@@ -1,6 +1,7 @@
 """Large buffers are used again, but never while anything refers to them."""
 
 import importlib.util
+import sys
 import weakref
 
 import numpy as np
@@ -35,3 +36,22 @@ def test_a_new_buffer_takes_the_place_of_idle_ones_that_do_not_fit(buffers):
     assert memory() is not None
     assert len(buffers.new_bytes(2 * MIB)) == 2 * len(in_use)
     assert memory() is None
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux shows freed pages as zeros")
+def test_parts_are_freed_in_turn_and_never_while_in_use(buffers):
+    whole = np.ones(20 * MIB, np.uint8)
+    parts = dict(enumerate(buffers.freed_in_turn(np.split(whole, 4))))
+    view = parts.pop(0)[-1:][:].data
+    del parts[1]
+    assert whole.all()
+    del view
+    assert not whole[2 * MIB : 8 * MIB].any()
+    assert whole[10 * MIB :].all()
+
+
+def test_parts_with_gaps_between_them_are_left_alone(buffers):
+    whole = np.ones(20 * MIB, np.uint8)
+    parts = buffers.freed_in_turn([whole[: 5 * MIB], whole[10 * MIB : 15 * MIB], whole[15 * MIB :]])
+    del parts[:2]
+    assert whole.all()

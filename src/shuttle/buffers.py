@@ -7,7 +7,7 @@ Idle ones are kept only while others are in use, so a process with no work keeps
 import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +15,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shuttle.sizes import KIB, MIB
+from shuttle.system import discard_pages
 
+_HUGE_PAGE = 2 * MIB
 _LEAST = 512 * KIB
 _MOST_IDLE, _IDLE_FOR_USED = 256 * MIB, 4
 
@@ -67,3 +69,28 @@ def _give_back(buffer: NDArray[np.uint8]) -> None:
         free_idle()
     elif size <= _MOST_IDLE:
         _idle.append(buffer)
+
+
+def freed_in_turn(parts: Sequence[NDArray[np.uint8]]) -> list[NDArray[np.uint8]]:
+    """The same bytes, but as the first parts go out of use their memory goes back to the system.
+
+    That takes `parts` that lie back to back, and which are never read again but through the result.
+    """
+    starts = [part.ctypes.data for part in parts]
+    ends = [start + len(part) for start, part in zip(starts, parts, strict=True)]
+    if not parts or starts[1:] != ends[:-1] or ends[-1] - starts[0] < 2 * _HUGE_PAGE:
+        return list(parts)
+    in_use, freed = [True] * len(parts), starts[0] + -starts[0] % _HUGE_PAGE
+
+    def free(index: int, _: object) -> None:
+        nonlocal freed
+        in_use[index] = False
+        until = [*starts, 0][[*in_use, True].index(True)]  # the last frees all in the usual way
+        if (size := until - until % _HUGE_PAGE - (start := freed)) > 0:
+            freed = start + size
+            discard_pages(start, size)
+
+    own = [np.frombuffer(part.data, np.uint8) for part in parts]
+    for index, each in enumerate(own):
+        weakref.finalize(each, free, index, parts).atexit = False  # `parts` keeps the buffers
+    return own

@@ -169,6 +169,15 @@ def copy_some(source: int, target: int, count: int, start: int, offset: int) -> 
     return os.pwrite(target, os.pread(source, min(count, 8 * MIB), start), offset)
 
 
+def discard_pages(address: int, size: int) -> None:
+    """Give back the memory of whole pages, whose bytes are then lost."""
+    import ctypes
+    import mmap
+
+    advise = ctypes.pythonapi.madvise  # with the GIL, which takes longer to win back than this
+    advise(ctypes.c_void_p(address), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+
+
 def sync(descriptor: int) -> None:
     """Return once the file would outlast a power cut. macOS's `fsync` stops short of that."""
     if hasattr(fcntl, "F_FULLFSYNC"):

@@ -125,6 +125,8 @@ class Stage:
     journal hears of it first, so it is removed even if its attempt dies before it can report."""
     reads: Callable[[int], Sequence[FileRange] | Partition] | None = None
     """What task i will read. If it is far, its worker starts on that before the task runs."""
+    consumes: bool = False
+    """A partition that `reads` names for a task is read by no other task, nor by a later stage."""
 
     @property
     def writes_shuffle(self) -> bool:

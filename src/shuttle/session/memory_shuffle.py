@@ -182,6 +182,11 @@ class MemoryShuffles:
                 del self._held[shuffle]
                 self._files.pop(shuffle, None)
 
+    def release_partition(self, shuffle: str, partition: int) -> None:
+        """Free its blocks, so that what is written next can have their memory."""
+        for writer in list(self._maps.get(shuffle, {}).values()):
+            writer.partitions.pop(partition, None)
+
     def close(self) -> None:
         self.release(list(self._maps))
 

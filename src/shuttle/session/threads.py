@@ -18,7 +18,7 @@ from typing import Any
 
 from shuttle import cancel
 from shuttle.errors import InputError, ShuttleError, StoreError, StoreFullError, UsageError
-from shuttle.jobs import AttemptRecord, Plan, Report, Stage
+from shuttle.jobs import AttemptRecord, Partition, Plan, Report, Stage
 from shuttle.jobs.driver import Driver
 from shuttle.jobs.plan import BlockReader, BlockWriter
 from shuttle.jobs.report import Progress, count_by_kind
@@ -193,6 +193,8 @@ class _RunningStage:
             what = stage.name, stage.kind, index, ""
             executor.timeline.append(AttemptRecord(*what, start, time.perf_counter(), outcome))
         self._done.append(index)
+        if stage.consumes and stage.reads and isinstance(read := stage.reads(index), Partition):
+            shuffles.release_partition(*read)
         if stream:
             stream.end()
 

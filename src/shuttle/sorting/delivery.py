@@ -213,7 +213,7 @@ class Delivery:
             known[-1] += len(output.footer)
         to = yield from self._begin(len(ranges) + has_trailer, known)
         merge = source.stage("merge", partial(merge_range, source, to), ranges)
-        parts = (yield self._writing(merge)).values
+        parts = (yield self._writing(replace(merge, consumes=True))).values
         if has_trailer:
             summaries = [part.summary for part in parts]
             ending = Stage("trailer", partial(write_trailer, source, to), [summaries])
@@ -230,6 +230,7 @@ class Delivery:
             ranges = [each._replace(cuts=own) for each, own in zip(ranges, cuts, strict=True)]
         encode = source.stage("encode", partial(encode_range, source), ranges)
         encode = replace(encode, partitions=len(ranges), aligned=True, releases=source.shuffles)
+        encode = replace(encode, consumes=True)
         files = pack_files((yield encode).values, output)
         names = [name for name, _ in files]
         to = yield from self._begin(len(files), None, names)
@@ -253,7 +254,7 @@ class Delivery:
         count = self.layout.partitions
         splitters = [ranked[len(ranked) * place // count] for place in range(1, count)]
         stage = source.stage("partition", partial(sort_by_folder, source, splitters), ranges)
-        result = yield replace(stage, partitions=count, releases=source.shuffles)
+        result = yield replace(stage, partitions=count, releases=source.shuffles, consumes=True)
         runs = Runs.of("partition", result, [each.runs for each in result.values])
         reconcile(sum(each.records for each in result.values), sum(runs.records), [0])
         sorter = _folder_sorter(source)

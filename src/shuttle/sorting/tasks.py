@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple, TypeAlias
 
+from shuttle.buffers import freed_in_turn
 from shuttle.errors import InputError, JobError
 from shuttle.jobs import Attempt, Partition, StageResult
 from shuttle.jobs.plain import Fields, updated
 from shuttle.kernels.jit import Bytes
 from shuttle.kernels.scratch import Scratch
+from shuttle.session.memory_shuffle import MemoryWriter
 from shuttle.sizes import KIB
 from shuttle.sorting import quoting
 from shuttle.sorting.cells.evidence import Evidence
@@ -315,8 +317,11 @@ def push_runs(attempt: Attempt, runs: Iterable[SortedRun]) -> Sorted:
     records, repeats, left_out, largest = 0, 0, 0, list[int]()
     for run in runs:
         attempt.check()
-        for block in run.blocks:
-            _push(attempt, block, len(largest))
+        parts = [block.data for block in run.blocks]
+        if isinstance(attempt.writer, MemoryWriter):  # which holds them until they are merged
+            parts = freed_in_turn(parts)
+        for block, data in zip(run.blocks, parts, strict=True):
+            _push(attempt, block._replace(data=data), len(largest))
         if run.blocks:
             largest.append(max(len(block.data) for block in run.blocks))
         records, repeats = records + run.records, repeats + run.repeats

@@ -50,6 +50,7 @@ class SortedRun(NamedTuple):
     """The blocks of a run, and how many records went into it.
 
     Of those it dropped `repeats`, and `left_out` that cannot be among the sorter's `top`.
+    The blocks' bytes are new, and whoever takes the run may free them.
     """
 
     blocks: list[Block]
