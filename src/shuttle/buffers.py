@@ -42,6 +42,7 @@ def new_bytes(size: int) -> NDArray[np.uint8]:
 def joined(parts: Iterable[Any]) -> NDArray[np.uint8]:
     """As `b"".join`, which holds the GIL unless all parts are `bytes`."""
     arrays = [np.frombuffer(each, np.uint8) for each in parts]
+    arrays.append(np.empty(0, np.uint8))  # there may be no parts
     return np.concatenate(arrays, out=new_bytes(sum(map(len, arrays))))
 
 

@@ -10,6 +10,7 @@ from shuttle.sorting.hive import MOST_PARTITIONS, too_many_partitions
 from shuttle.sorting.options import MOST_FILES
 from shuttle.sorting.output import Output
 from shuttle.sorting.writers import OutputBatch, RecordWriter, by_size
+from shuttle.storage import Buffer
 
 # Shares of a file's size. A file ends within half a segment of that size, and so within 15%.
 _USUAL_SEGMENT, _LARGEST_SEGMENT = 0.2, 0.3
@@ -58,7 +59,7 @@ def _shard(row: int, total: int, shards: int) -> int:
 
 def cut_segments(
     writer: RecordWriter, folders: Iterable[tuple[str, Iterable[OutputBatch]]], cuts: Sequence[int]
-) -> Iterator[tuple[Segment, bytes]]:
+) -> Iterator[tuple[Segment, Buffer]]:
     """Segments that each lie in one folder, and between two of the rows `cuts`."""
     file_size = writer.output.file_size or 1 << 62
     overhead = sum(map(len, writer.file([], last=False)))
@@ -67,7 +68,7 @@ def cut_segments(
     def size() -> float:
         return min(writer.segment_size, _USUAL_SEGMENT * file_size * shrinkage)
 
-    def encoded(folder: str, group: list[OutputBatch]) -> Iterator[tuple[Segment, bytes]]:
+    def encoded(folder: str, group: list[OutputBatch]) -> Iterator[tuple[Segment, Buffer]]:
         nonlocal shrinkage
         data, rows = writer.segment(group), sum(len(batch.rows) for batch in group)
         added = max(len(data) - writer.segment_overhead, 1)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
 
-from shuttle.buffers import new_bytes
+from shuttle.buffers import joined, new_bytes
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import GIB, MIB
@@ -103,8 +103,8 @@ class RecordWriter:
             rows = Texts(piece.data, record_starts(self.format, piece))
             yield OutputBatch(rows, rows.nbytes / len(rows))
 
-    def segment(self, batches: Sequence[OutputBatch]) -> bytes:
-        return b"".join(self._encoded([batch.rows.view for batch in batches], False, False))
+    def segment(self, batches: Sequence[OutputBatch]) -> Buffer:
+        return joined(self._encoded([batch.rows.view for batch in batches], False, False)).data
 
     @property
     def segment_overhead(self) -> int:

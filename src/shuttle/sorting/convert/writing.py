@@ -10,7 +10,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import types
 
-from shuttle.buffers import new_bytes
+from shuttle import buffers
 from shuttle.errors import InputError, UsageError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
@@ -146,7 +146,7 @@ class TableWriter(RecordWriter):
         numbers = {name: number for number, name in enumerate(dict.fromkeys(names))}
         codes = np.array([numbers[name] for name in names], np.min_scalar_type(len(names)))[codes]
         order = codes.argsort(kind="stable")
-        rows = Texts(new_bytes(piece.size + SLACK), np.empty_like(starts))
+        rows = Texts(buffers.new_bytes(piece.size + SLACK), np.empty_like(starts))
         kernels.gather(piece.data, starts[order], starts[1:][order], False, rows.data, rows.starts)
         first = 0
         for name, count in zip(numbers, np.bincount(codes).tolist(), strict=True):
@@ -230,8 +230,8 @@ class ParquetTableWriter(TableWriter):
     def trailer(self, summaries: Sequence[Any]) -> bytes:
         return joined_footer(summaries) if len(summaries) > 1 else b""
 
-    def segment(self, batches: Sequence[OutputBatch]) -> bytes:
-        return b"".join(map(as_bytes, self._writer.part([_table(batches)] if batches else [])))
+    def segment(self, batches: Sequence[OutputBatch]) -> Buffer:
+        return _whole(self._writer.part([_table(batches)] if batches else []))
 
     @cached_property
     def segment_overhead(self) -> int:
@@ -261,15 +261,19 @@ class ParquetRecordWriter(ParquetTableWriter):
     def batches(self, records: Iterable[Bytes]) -> Iterator[OutputBatch]:
         return RecordWriter.batches(self, records)
 
-    def segment(self, batches: Sequence[OutputBatch]) -> bytes:
+    def segment(self, batches: Sequence[OutputBatch]) -> Buffer:
         records = (batch.rows.view for batch in batches)
-        return b"".join(map(as_bytes, self._written(records, True, True)))
+        return _whole(self._written(records, True, True))
 
 
 def _buffers(records: Iterable[Bytes], size: int) -> Iterator[Bytes]:
     """Small buffers joined, as each makes a page. Each is valid until the next."""
-    for is_large, buffers in groupby(records, lambda buffer: 2 * len(buffer) >= size):
-        yield from buffers if is_large else (p.data[: p.size] for p in in_pieces(buffers, size))
+    for is_large, own in groupby(records, lambda buffer: 2 * len(buffer) >= size):
+        yield from own if is_large else (p.data[: p.size] for p in in_pieces(own, size))
+
+
+def _whole(parts: Iterable[Buffer]) -> Buffer:
+    return buffers.joined(map(as_bytes, parts)).data
 
 
 def _table(batches: Sequence[OutputBatch]) -> pa.Table:

@@ -157,7 +157,7 @@ class AdjacentSorter(EntrySorter):
 
     def _entries(self, chunk: Iterable[Loaded], index: int, scratch: Scratch) -> Iterator[Entries]:
         spare = scratch.take("integer key", 2 * kernels.LONGEST_PREFIX, np.uint8)
-        for entries in entries_of(self.format, chunk, scratch):
+        for entries in entries_of(self.format, chunk, scratch, _BATCH):
             if not kernels.rank_first(entries, self.format.framing.is_table, spare):
                 raise UnfitError
             yield entries._replace(descending=False)
