@@ -41,6 +41,7 @@ from shuttle.sorting.quoting import unclosed_quote
 
 _QUOTE, _BACKSLASH, _RETURN = b'"\\\r'
 _ROWS_AT_ONCE = 1 << 14
+_CHECKED_AT_ONCE = (1 << 16) - 72  # columns a power of two apart would share lines of the cache
 _WHICH_ESCAPE = (
     "a backslash here could escape what follows it, or be text; give --escape backslash or "
     "--escape quote, and --no-quotes too if cells are never in quotes"
@@ -177,7 +178,7 @@ class Csv(Table):
 
     def checked_rows(self, chunk: Loaded, columns: Sequence[int]) -> Iterator[_RowBatch]:
         """The rows of a chunk that `entries` has taken, with the cells of `columns`."""
-        return self._batches(chunk, self.width, columns, 4 * _ROWS_AT_ONCE, Scratch(), checks=False)
+        return self._batches(chunk, self.width, columns, _CHECKED_AT_ONCE, Scratch(), checks=False)
 
     def _widen(self, chunk: Loaded) -> Loaded:
         width, places, gaps = self.width - self.added, [], []

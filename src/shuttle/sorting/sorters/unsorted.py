@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from shuttle.buffers import joined
 from shuttle.kernels.jit import Bytes
 from shuttle.kernels.scratch import Scratch
 from shuttle.sorting.chunks import Loaded
@@ -32,11 +33,9 @@ class InputOrderSorter(Sorter):
         scratch, blocks = Scratch(), list[Block]()
         for piece in map(self.format.widened, chunk):
             self.format.prepare(piece)
-            for entries in self.format.entries(piece, BATCH, scratch):
+            for entries in self.format.entries(piece, 4 * BATCH, scratch):
                 if entries.total:
-                    data = np.concatenate(
-                        [*_records(entries), np.array([entries.total], "<i8").view(np.uint8)]
-                    )
+                    data = joined([*_records(entries), entries.total.to_bytes(_COUNT, "little")])
                     blocks.append(Block(data, entries.total, len(data) - _COUNT, partition))
             if sum(block.size for block in blocks) >= self.run_size:
                 yield SortedRun(blocks, sum(block.records for block in blocks), 0)
