@@ -24,7 +24,7 @@ from shuttle.sorting.formats.parquet.rows import Packing
 from shuttle.sorting.formats.parquet.writing import FileWriter
 from shuttle.sorting.inputs import Input
 from shuttle.sorting.options import SortOptions
-from shuttle.storage import Location
+from shuttle.storage import Location, Source
 from shuttle.storage.search import find_sources
 
 
@@ -121,6 +121,19 @@ def test_pages_are_read_as_arrow_reads_them_from_any_row(path, without_arrow, op
         codec, every = reader.codec(), range(table.num_columns)
         batches = reader.batches(codec, group.part(start, 3000), rows, every)
         assert pa.concat_tables(codec.table(b, table.schema) for b in batches) == table[start:]
+
+
+def test_no_byte_is_read_twice_and_small_chunks_are_read_together(path, monkeypatch):
+    rng, rows = np.random.default_rng(0), 100_000
+    columns = {f"few {i}": rng.integers(0, 9, rows) for i in range(8)}
+    table = pa.table(columns | {"large": rng.random(rows)})
+    pq.write_table(table, path, use_dictionary=list(columns), data_page_size=90_000)
+    (format, inputs), sizes, read_into = opened(path), [], Source.read_into
+    monkeypatch.setattr(
+        Source, "read_into", lambda *given: sizes.append(len(given[2])) or read_into(*given)
+    )
+    assert read(format, inputs) == table
+    assert len(sizes) == 3 and sum(sizes) < path.stat().st_size
 
 
 def test_duckdbs_pages_are_read(path, without_arrow):
@@ -221,6 +234,26 @@ def test_snappy_is_as_small_where_its_search_is_left_out(path, monkeypatch):
     pq.write_table(table, theirs, use_dictionary=False)
     assert path.stat().st_size < 1.05 * len(theirs.getvalue())
     assert len(searched) < 15  # of 30 pages
+
+
+def test_strings_are_written_as_snappy_with_no_search(path, monkeypatch):
+    rng = random.Random(0)
+    texts = {
+        "ids": lambda: f"customer-{rng.getrandbits(44)}".encode(),
+        "any length": lambda: rng.randbytes(rng.choice([0, 1, 2, 56, 57, 60, 61, 64, 65, 300])),
+        "long start": lambda: b"x" * 70 + rng.randbytes(rng.randrange(4)),
+        "far apart": lambda: rng.randbytes(70_000 if rng.random() < 0.002 else 9),
+        "nulls": lambda: None if rng.random() < 0.3 else b"k" + rng.randbytes(20),
+    }
+    table = pa.table({name: [text() for _ in range(9000)] for name, text in texts.items()})
+    writer, theirs = FileWriter.for_schema(table.schema, "snappy"), io.BytesIO()
+    pq.write_table(table, theirs)
+    assert len(b"".join(writer.part([table]))) < 1.05 * len(theirs.getvalue())
+    monkeypatch.setattr(page_writer.PageCompressor, "ratio", lambda *_: 9)
+    monkeypatch.setattr(page_writer.PageCompressor, "compress", None)  # so all pages are skimmed
+    monkeypatch.setattr(page_writer.PageWriter, "_code", lambda *_: False)
+    path.write_bytes(b"".join(writer.part([table])))
+    assert pq.read_table(path) == table == duckdb.read_parquet(str(path)).to_arrow_table()
 
 
 @pytest.mark.parametrize("compression", ["gzip", "brotli", "lz4"])

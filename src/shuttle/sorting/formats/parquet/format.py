@@ -40,7 +40,7 @@ from shuttle.sorting.keys.encode import KeyColumn, encode_column
 from shuttle.sorting.keys.spec import KeyType
 from shuttle.storage import Buffer
 
-COLUMN_COST = 10 * KIB  # the memory that a task takes for each column, whatever its rows
+COLUMN_COST = 14 * KIB  # the memory that a task takes for each column, whatever its rows
 
 _ROWS_A_PLACE = 16
 _ROW_GROUP = 48 * MIB  # of packed rows

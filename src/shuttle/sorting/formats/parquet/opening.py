@@ -111,8 +111,10 @@ def open_parquet(options: SortOptions, inputs: Sequence[Input]) -> Opened:
         writer, paths = replace(writer, schema=schema), [(read.index(p[0]), *p[1:]) for p in paths]
 
     budget, threads = memory_budget(options.memory), options.parallel or cpu_count()
-    if options.memory:  # a very wide table runs on fewer threads
-        threads = min(threads, max(budget // (4 * COLUMN_COST * len(schema)), 1))
+    if options.memory:  # a very wide table runs on fewer threads, and has less for its rows
+        cost = COLUMN_COST * len(schema)
+        threads = min(threads, max(budget // (4 * cost), 1))
+        budget = max(budget - threads * cost // 2, budget // 2)
     memory = min(budget // threads, 2 * GIB)
     groups = list(reading.groups_of(inputs))
     filled = ([file.input for file in each.files] for each in output.file_sets)

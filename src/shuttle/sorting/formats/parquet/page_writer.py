@@ -275,7 +275,7 @@ class PageWriter:
             stored = compressor.skim(page)
             self._skimmed_ratio = stored / size
             if stored <= most:
-                compressor.spare += (1 + _FILE_GROWTH) * usual - max(stored, usual)
+                compressor.spare += (1 + _FILE_GROWTH) * usual - stored
                 return stored
         stored = compressor.compress(page)
         compressor.spare += _FILE_GROWTH * stored

@@ -46,6 +46,9 @@ SPARK_SCHEMA = b"org.apache.spark.sql.parquet.row.metadata"
 _SAMPLED_GROUPS = 16
 _TAIL = 64 * KIB  # holds most footers
 _ENCRYPTED = b"PARE"
+# A table of many small files would have each footer read once to plan, and again for its rows.
+_SMALL_FOOTER, _MOST_SMALL_FOOTERS = 4 * KIB, 2048
+_small_footers: dict[Input, Footer] = {}
 
 
 @contextmanager
@@ -60,6 +63,8 @@ def as_input_errors(file: Input) -> Iterator[None]:
 
 @functools.lru_cache(maxsize=16)
 def encoded_footer(file: Input) -> Footer:
+    if known := _small_footers.get(file):
+        return known
     size = file.source.size
     tail = file.source.read(max(size - _TAIL, 0))
     length = int.from_bytes(tail[-8:-4], "little")
@@ -71,6 +76,10 @@ def encoded_footer(file: Input) -> Footer:
             found = Footer(tail[-8 - length : -8] if fits else file.source.read(size - 8 - length))
     if tail[-4:] != MAGIC or found.is_encrypted:
         raise InputError(f"{file.name} has encrypted columns, which shuttle cannot read")
+    if length <= _SMALL_FOOTER:
+        if len(_small_footers) >= _MOST_SMALL_FOOTERS:
+            _small_footers.clear()
+        _small_footers[file] = found
     return found
 
 
