@@ -6,13 +6,14 @@ import io
 import os
 import platform
 import re
+import subprocess
 import sys
 import tempfile
 from contextlib import redirect_stdout
 from pathlib import Path
 
 from benchmarks import page
-from benchmarks.measure import Bench
+from benchmarks.measure import SHUTTLE, Bench
 from shuttle.sizes import format_size, parse_size
 
 SUITES = [
@@ -55,6 +56,7 @@ def main():
     for unknown in set(args.suites) - set(SUITES):
         parser.error(f"there is no suite {unknown}")
     print(f"{platform.machine()}, {len(os.sched_getaffinity(0))} cores", flush=True)
+    subprocess.run([SHUTTLE, "compile"], check=True)
     for name in args.suites or SUITES:
         suite = importlib.import_module(f"benchmarks.{name}")
         sizes = getattr(suite, "SIZES", ["2G"])  # none, where the cases fix their own

@@ -76,7 +76,7 @@ def _compare(bench, case, tools, scheduler):
     if len(ours) > 1 or (theirs and not ours <= theirs):
         sys.exit(f"the outputs differ: {outputs}")
     timings |= {tool: "other output" for tool in outputs if ours and outputs[tool] not in ours}
-    ratio = peer_ratio(timings, PEERS)
+    ratio = peer_ratio(timings, set(PEERS) - set(WARM))
     for tool, size in sizes.items() if case.suffix else ():
         timings[tool] = f"{timings[tool]}; {size / 1e6:,.1f} MB written"
     return *cells(timings, _TOOLS), ratio

@@ -318,7 +318,7 @@ def push_runs(attempt: Attempt, runs: Iterable[SortedRun]) -> Sorted:
     for run in runs:
         attempt.check()
         parts = [block.data for block in run.blocks]
-        if isinstance(attempt.writer, MemoryWriter):  # which holds them until they are merged
+        if parts and isinstance(attempt.writer, MemoryWriter):  # which holds them for the merge
             parts = freed_in_turn(parts)
         for block, data in zip(run.blocks, parts, strict=True):
             _push(attempt, block._replace(data=data), len(largest))
