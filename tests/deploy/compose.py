@@ -10,6 +10,7 @@ import re
 import secrets
 import shlex
 import shutil
+import socket
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -100,6 +101,10 @@ class Compose(ExitStack):
             assert container.popen.poll() is None, container.output
             kind, *command = container.check
             assert kind == "CMD"
+            host, port = re.search(r"http://([\d.]+):(\d+)", command[-1]).groups()
+            with socket.socket() as probe:  # a check is a process, which slows the start it awaits
+                if probe.connect_ex((host, int(port))):
+                    return False
             done = subprocess.run(command, env=container.environment, capture_output=True)
             return done.returncode == 0
 
