@@ -80,6 +80,19 @@ def test_reads_are_bounded_by_the_slots_and_then_by_the_window(wait_for_slots_to
     assert file.asked == len(DATA)
 
 
+def test_small_reads_share_slots(wait_for_slots_to_rest):
+    file = File()
+    file.open.clear()
+    spans = [file.span(at, at + 100) for at in range(0, 5000, 100)]
+    with fetcher(communication_slots=2).fetch(spans) as sources:
+        wait_until(lambda: len(file.reads) >= 16)
+        assert len(file.reads) == 16
+        file.open.set()
+        wait_for_slots_to_rest()
+        read = [each.read(span.start, 100) for each, span in zip(sources, spans, strict=True)]
+    assert (b"".join(read), len(file.reads)) == (DATA[:5000], 50)
+
+
 def test_a_queued_task_is_read_for_once_the_running_one_has_all_it_needs(wait_for_slots_to_rest):
     running, queued, slots = File(), File(), fetcher()
     with slots.fetch([running.span()]) as (source,), slots.fetch([queued.span()]):

@@ -186,10 +186,12 @@ class LatencySettings(Section):
         1 << 20, parse_size, "Outputs up to this size go straight to their next worker. 0 is off."
     )
     communication_slots: int = setting(
-        4, whole(0), "Reads that a worker may run ahead of the tasks that need them. 0 is off."
+        4,
+        whole(0),
+        "Reads that a worker may run ahead of their tasks. Eight small ones are one. 0 is off.",
     )
     decoupling_threshold: int = setting(
-        1 << 16, parse_size, "Only reads of at least this size run ahead of their task."
+        1 << 16, parse_size, "A task's only read runs ahead of it if it is at least this size."
     )
 
 

@@ -192,7 +192,7 @@ class Chunk:
         ]
         if self.is_local or any(source.is_ahead for source in fetched):
             yield from self._read(framing, framing.piece_size(self.size), evidence)
-        elif fetched or self.size <= _REMOTE_PIECE:
+        elif fetched or (self.size <= _REMOTE_PIECE and len(self.slices) == 1):
             yield from self._read(framing, _REMOTE_PIECE, evidence)
         else:  # outside a job, where no worker has begun on it
             with Prefetcher(LatencySettings.load(), threads=1).fetch(self.spans) as sources:

@@ -29,6 +29,9 @@ T = TypeVar("T")
 # What a thread that does its own reading holds, so reading ahead takes no more memory than that.
 _WINDOW_PER_THREAD = 16 * MIB
 _PIECES = MIB, 8 * MIB
+_SMALL_READS_A_SLOT = (
+    8  # of under a piece each, which wait for the store more than they fill a link
+)
 _OVERLAP = 64 * KIB  # neighbouring spans may have this much in common
 
 
@@ -106,6 +109,10 @@ class _RangeFetch:
     def size(self) -> int:
         return self.span.end - self.span.start
 
+    @property
+    def slots(self) -> float:
+        return 1 if self.size >= _PIECES[0] else 1 / _SMALL_READS_A_SLOT
+
     def begin(self) -> Callable[[], None]:
         """Claim the piece, and give the call that reads it."""
         data = self.future = Future()
@@ -130,17 +137,19 @@ class Prefetcher:
         self._threads = threads
         self._lock = threading.Lock()
         self._fetches: list[Prefetch] = []
-        self._reading = 0
+        self._reading = 0.0  # the slots in use
 
     def fetch(self, spans: Sequence[FileRange], token: CancelToken | None = None) -> Prefetch:
         """Begin on `spans`, which one thread will read in order. `token` stops its waits."""
         budget = self._threads * min(_size(spans), _WINDOW_PER_THREAD)
-        return self._begin(spans, budget, token, list(_head_starts))
+        # Small files that a thread read itself would each cost it a round trip.
+        least = 1 if len(spans) > 1 else self._threshold
+        return self._begin(spans, least, budget, token, list(_head_starts))
 
     @contextmanager
     def head_start(self, spans: Sequence[FileRange]) -> Iterator[None]:
         """Read all of `spans`, for whichever fetches of this process come to ask."""
-        fetch = self._begin(spans, _size(spans), None, [])
+        fetch = self._begin(spans, self._threshold, _size(spans), None, [])
         _head_starts.append(fetch)
         try:
             yield
@@ -151,6 +160,7 @@ class Prefetcher:
     def _begin(
         self,
         spans: Sequence[FileRange],
+        least: int,
         budget: int,
         token: CancelToken | None,
         heads: list[Prefetch],
@@ -160,10 +170,10 @@ class Prefetcher:
         pieces = [
             piece
             for place, span in enumerate(spans)
-            if self._slots and span.end - span.start >= self._threshold
-            if span.in_order or span.end - span.start <= _WINDOW_PER_THREAD
+            if self._slots and (size := span.end - span.start) >= least
+            if span.in_order or size <= _WINDOW_PER_THREAD
             if not span.source.location.is_local
-            for piece in _cut(span, place, step, heads)
+            for piece in _cut(span, place, step, heads if size >= self._threshold else [])
         ]
         fetch = Prefetch(self, spans, pieces, budget, token)
         with self._lock:
@@ -172,27 +182,33 @@ class Prefetcher:
         return fetch
 
     def _top_up(self) -> None:
-        while self._reading < self._slots and (read := self._next()):
-            self._reading += 1
+        while read := self._next():
             # A daemon, so that a store that does not answer cannot keep the process from ending.
             threading.Thread(None, self._work, "shuttle-fetch", (read,), daemon=True).start()
 
-    def _work(self, read: Callable[[], None] | None) -> None:
+    def _work(self, read: tuple[Callable[[], None], float] | None) -> None:
         while read:
-            read()
+            call, slots = read
+            call()
             with self._lock:
+                self._reading -= slots
                 read = self._next()
-                self._reading -= read is None
+                self._top_up()
 
-    def _next(self) -> Callable[[], None] | None:
-        """Running tasks take turns. Queued ones come after them, in their order."""
+    def _next(self) -> tuple[Callable[[], None], float] | None:
+        """A read, and the slots that it now holds. Running tasks take turns, before queued ones."""
+        if self._reading >= self._slots:
+            return None
         if not (wanting := [fetch for fetch in self._fetches if fetch._window.waiting]):
             return None
         fetch = min(wanting, key=lambda f: (not f._in_use, f._in_use * f._window.nbytes))
         held = sum(each._window.nbytes for each in self._fetches)
         # The budget is for all tasks together. One piece may pass it, if nothing else is held.
         piece = fetch._window.next(fetch._budget - held + fetch._window.nbytes if held else maxsize)
-        return fetch._claim(piece) if piece else None
+        if not piece:
+            return None
+        self._reading += piece.slots
+        return fetch._claim(piece), piece.slots
 
 
 class Prefetch:
