@@ -1,7 +1,7 @@
 """A sort from a real S3 server behind one slow link, with and without reading ahead.
 
-Reading ahead hides the wait for each request, so it gains on many files in a far store. It cannot gain on a
-capped link that the tasks' own threads keep full, and there the measure is what the link needs.
+Reading ahead hides the wait for each request, so it gains on many files in a far store. It cannot
+gain on a capped link that the tasks' threads keep full; there the measure is what the link needs.
 """
 
 import os

@@ -120,7 +120,7 @@ class FolderWalk:
         old_top = Entry("", "folder", mode=there.mode) if there else None
         self._add_folder(Entry("", "folder", mode=self._mode), old_top)
         wants, is_noted = self._filter and self._filter.wants, self._quick_test()
-        url, preserve = str(folder).rstrip("/") + "/", options.keeping.preserve
+        url, preserve = str(folder).rstrip("/") + "/", ",".join(options.keeping.preserve)
         keeps_all, unchanged = not options.is_sync, self._unchanged
         if is_noted and folder.is_local and only is None and not keeps_all:
             sources = replace(sources, sifts=unchanged.sift_source)

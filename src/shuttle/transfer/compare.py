@@ -26,11 +26,9 @@ _TICK = 0.02  # of the clock by which a disk or HDFS dates its files
 _WHOLE_TICK = 2.0  # of a store that tells whole seconds
 
 
-def origin_of(
-    url: str, version: str, mode: int | None, changed: int, preserve: tuple[str, ...]
-) -> str:
+def origin_of(url: str, version: str, mode: int | None, changed: int, preserve: str) -> str:
     """`version` holds the size and the time, or stands for the bytes themselves."""
-    facts = f"{url}\0{version}\0{mode}\0{changed}\0{','.join(preserve)}"
+    facts = f"{url}\0{version}\0{mode}\0{changed}\0{preserve}"
     return xxh3_64_hexdigest(facts.encode("utf-8", "surrogatepass"))
 
 
@@ -87,7 +85,7 @@ class Keeping:
 
     def _origin(self, source: Source) -> str:
         url = str(source.location)
-        return origin_of(url, source.version, source.mode, source.changed, self.preserve)
+        return origin_of(url, source.version, source.mode, source.changed, ",".join(self.preserve))
 
 
 @dataclass(frozen=True)

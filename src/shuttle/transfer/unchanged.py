@@ -48,12 +48,12 @@ class UnchangedFiles:
     def _noted(self, prefix: str, names: list[str], source: int, copy: int) -> set[str]:
         """Those whose copy has a note that fits both. That of a link or a folder never does."""
         url, path = (f"{str(top).rstrip('/')}/{prefix}" for top in (self._source, self._copy))
-        preserve, seal, stat = self._preserve, self._copy.store.seal, os.stat
+        preserve, seal, stat = ",".join(self._preserve), self._copy.store.seal, os.lstat
         any_mode, found, size, origins = "mode" not in preserve, set(), 0, 0
         for name in names:
             try:
-                ours = stat(name, dir_fd=source, follow_symlinks=False)
-                theirs = stat(name, dir_fd=copy, follow_symlinks=False)
+                ours = stat(name, dir_fd=source)
+                theirs = stat(name, dir_fd=copy)
             except OSError:
                 continue
             mode = ours.st_mode & 0o777
