@@ -3,6 +3,7 @@
 They are told the types, and for lines not to look for quotes, as either would slow them down.
 """
 
+import glob
 import json
 import os
 import shutil
@@ -105,10 +106,12 @@ def datafusion(job):
     columns = ", ".join(f"{name} {kinds[kind]}" for name, kind in job.types.items())
     kind = {"jsonl": "JSON", "parquet": "PARQUET"}.get(job.format, "CSV")
     dialect = {"delimiter": job.separator, "has_header": job.format != "lines"}
+    dialect |= {"newlines_in_values": True} if "text" in job.types else {}  # which stops splitting
     dialect = (
         dialect | ({"quote": "\x1e"} if job.format == "lines" else {}) if kind == "CSV" else {}
     )
-    packing = {"gz": "gzip", "zst": "zstd"}.get(job.source.rpartition(".")[2], "uncompressed")
+    first = glob.glob(job.source)[0]
+    packing = {"gz": "gzip", "zst": "zstd"}.get(first.rpartition(".")[2], "uncompressed")
     codec = "snappy" if kind == "PARQUET" else job.codec or "uncompressed"
 
     def stored(compression):

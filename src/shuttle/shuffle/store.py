@@ -13,10 +13,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import dask.config
-
 from shuttle import storage
 from shuttle.errors import StoreError
+from shuttle.settings.caller import configured
 from shuttle.shuffle.messages import Shuffle, check_name
 from shuttle.storage import Location, leases
 from shuttle.storage.errors import writing
@@ -36,8 +35,8 @@ def default_store(worker_folder: str | None = None) -> Location:
 
     With none, Dask's `temporary-directory`, which is what `local-directory` defaults to.
     """
-    configured = dask.config.get("temporary-directory", None)
-    chosen = Path(configured).absolute() if configured else None
+    named = configured("temporary-directory")
+    chosen = Path(named).absolute() if named else None
     if worker_folder and worker_folder != os.devnull:
         # Dask deletes a worker's own folder, and the other workers of the host do not know it.
         chosen = Path(worker_folder).absolute().parent
