@@ -98,7 +98,8 @@ def through_shuttle(shuttle_client, monkeypatch, request):
     def get(graph, keys, **options):
         tasks = graph.__dask_graph__() if hasattr(graph, "__dask_graph__") else graph
         if any(isinstance(task, Barrier) for task in tasks.values()):
-            return shuttle_client.get(graph, keys)
+            with dask.config.set({"dask-expr-no-serialize": False}):  # it expects no cluster
+                return shuttle_client.get(graph, keys)
         return dask.get(tasks, keys, **options)  # which is far quicker
 
     monkeypatch.setattr(GraphShuffles, "begin", counted)

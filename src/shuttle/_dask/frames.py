@@ -187,13 +187,17 @@ def _accept_any_labels(method: str) -> None:
     def sorting(self: Any, by: Any, *args: Any, **kwargs: Any) -> Any:
         given = inspect.signature(sort_values).bind(self, by, *args, **kwargs).arguments
         labels = by if isinstance(by, list) else [by]
-        if not asks_for(method, given.get("shuffle_method")) or not all(map(is_label, labels)):
+        if not asks_for(method, given.get("shuffle_method")) or not all(
+            is_label(self, key) for key in labels
+        ):
             return sort_values(self, by, *args, **kwargs)
         step = sort_values(self, list(map(str, labels)), *args, **kwargs).expr
         return _collection.new_collection(step.substitute_parameters({"by": labels}))
 
-    def is_label(key: Any) -> bool:
-        return isinstance(key, Hashable) and not is_dask_collection(key)
+    def is_label(frame: Any, key: Any) -> bool:
+        if is_dask_collection(key) or not isinstance(key, Hashable):
+            return False
+        return key in frame.columns or key in frame._meta.index.names
 
     @functools.wraps(merge)
     def merging(*args: Any, **kwargs: Any) -> Any:

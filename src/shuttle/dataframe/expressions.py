@@ -7,11 +7,14 @@ partition then never waits in a worker's memory, and a join reads both its sides
 # mypy: allow-subclassing-any
 
 import functools
+import pickle
 from bisect import bisect_left, bisect_right
 from typing import Any
 
+from dask.base import tokenize
 from dask.task_spec import Task, TaskRef
 from dask.typing import Key
+from distributed.protocol.pickle import dumps
 
 from shuttle._dask.expressions import (
     Blockwise,
@@ -77,6 +80,38 @@ def shuffled(frame: Any, partitions: int, ignore_index: bool, keys: set[Any], ti
     return ShuttleRead(exchange.read_frame, (partitions,), meta, partitions, keys, barrier)
 
 
+class Common:
+    """An argument that all tasks of a step have in common, and that none of them changes.
+
+    Even an empty frame takes a millisecond to pickle and load, so that is done once, not per task.
+    """
+
+    def __init__(self, value: object) -> None:
+        self._value = value
+
+    @property
+    def argument(self) -> Task:
+        return Task(None, Common._get, self)
+
+    def _get(self) -> object:
+        return self._value
+
+    @functools.cached_property
+    def _pickled(self) -> bytes:
+        return bytes(dumps(self._value))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _load_common, (self._pickled,)
+
+    def __dask_tokenize__(self) -> str:
+        return tokenize(self._value)  # equal frames need not pickle alike
+
+
+@functools.lru_cache(maxsize=16)
+def _load_common(pickled: bytes) -> Common:
+    return Common(pickle.loads(pickled))
+
+
 class HashKeys(PlanStep, Blockwise, parameters="frame keys column partitions_out likes by_index"):
     """Adds the column of partition numbers."""
 
@@ -100,8 +135,12 @@ class ShuttleMap(
     def is_broadcast(self, dep: Expr) -> bool:
         return isinstance(dep, ShuttleBarrier)
 
+    @functools.cached_property
+    def common_meta(self) -> Task:
+        return Common(meta_of(self)).argument
+
     def make_task(self, name: Key, index: int) -> Task:
-        frame = Task(None, exchange.typed, TaskRef((name_of(self.frame), index)), meta_of(self))
+        frame = Task(None, exchange.typed, TaskRef((name_of(self.frame), index)), self.common_meta)
         arguments = *self.arguments, *_results(self.after)
         return Task(name, self.write, frame, name_of(self), index, *arguments)
 
@@ -151,9 +190,13 @@ class ShuttleRead(
     def is_broadcast(self, dep: Expr) -> bool:
         return True
 
+    @functools.cached_property
+    def common_arguments(self) -> list[Any]:
+        return [a if isinstance(a, int) else Common(a).argument for a in self.arguments]
+
     def make_selected_task(self, name: Key, index: int) -> Task:
         barriers = _results(self.barrier, self.second)
-        return queued_task(name, self.read, *barriers, index, *self.arguments)
+        return queued_task(name, self.read, *barriers, index, *self.common_arguments)
 
 
 def lower_repartition(step: Any) -> Any:

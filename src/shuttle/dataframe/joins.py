@@ -2,6 +2,7 @@
 
 # mypy: allow-subclassing-any
 
+from functools import cached_property
 from typing import Any
 
 import pandas as pd
@@ -35,6 +36,7 @@ from shuttle._dask.tiers import METHOD
 from shuttle.dataframe import hashing, join_exchange
 from shuttle.dataframe.expressions import (
     PLACES,
+    Common,
     HashKeys,
     ShuttleBarrier,
     ShuttleMap,
@@ -278,9 +280,13 @@ class JoinPartitions(PlanStep, BlockwiseMerge):
             return divisions_of(self, BlockwiseMerge)
         return (None,) * (max(self.left.npartitions, self.right.npartitions) + 1)
 
+    @cached_property
+    def common_arguments(self) -> list[Task]:
+        values = meta_of(self.left), meta_of(self.right), self.kwargs, _keys(self), meta_of(self)
+        return [Common(value).argument for value in values]
+
     def make_task(self, name: Key, index: int) -> Task:
-        left, right = (
-            Task(None, with_types, partition_of(self, side, index), meta_of(side))
-            for side in (self.left, self.right)
-        )
-        return Task(name, join, left, right, self.kwargs, _keys(self), meta_of(self))
+        left_meta, right_meta, *arguments = self.common_arguments
+        left = Task(None, with_types, partition_of(self, self.left, index), left_meta)
+        right = Task(None, with_types, partition_of(self, self.right, index), right_meta)
+        return Task(name, join, left, right, *arguments)

@@ -72,7 +72,7 @@ class GraphShuffles:
     def start(self) -> None:
         node = rpc.node(self.scheduler)
         node.setup(COORDINATOR, CoordinatorEndpoint(self))
-        listen(self.scheduler, STREAM, self)  # far maps commit there, ahead of their finishing
+        listen(self.scheduler, STREAM, self)  # maps commit there, ahead of their finishing
         self._undo = [
             lambda: node.stop(COORDINATOR),
             graphs.edit_new_graphs(self.scheduler, self._admit),

@@ -172,10 +172,8 @@ def run_map(name: str, map: int, write: Callable[[Writer], bytes | None]) -> Non
             commit = writer.finish(slots_of(worker).aside)
         finally:
             writer.abort()
-        if metadata:
-            tell_scheduler(worker, STREAM, "commit", name, commit, caller, note)
-        else:
-            coordinator(worker).ask_sync("commit", name, commit, caller)
+        # On Dask's own stream, it arrives before the news that the task has finished.
+        tell_scheduler(worker, STREAM, "commit", name, commit, caller, note if metadata else None)
 
 
 def agree(name: str, propose: Callable[[], T]) -> T:
