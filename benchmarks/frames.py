@@ -6,7 +6,6 @@ Each time includes making the data. Every method must give the same rows.
 import logging
 import os
 import signal
-import statistics
 import sys
 import threading
 import time
@@ -15,20 +14,23 @@ from collections.abc import Callable
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import dask
 import dask.dataframe as dd
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from distributed import Client, LocalCluster
+from distributed import Client, KilledWorker, LocalCluster
 
 import shuttle
-from benchmarks.measure import RATIO, print_header, print_row
+from benchmarks.measure import RATIO, cells, print_header, print_row
+from shuttle.sizes import format_size
 
 TOOLS = ["shuttle", "p2p", "tasks"]
 ROW = 64  # bytes
 SMALLEST_MEMORY_LIMIT = 512 << 20  # half of it is Python, pandas and Numba
+_TOO_LONG_TO_REPEAT = 15  # seconds
 
 
 def numbers(random, rows, total):
@@ -121,6 +123,7 @@ CASES = {
     "merge": Case(merge, 1 / 4),
     "look-up, even keys": Case(look_up, 1 / 2),
     "look-up, one key in 60%": Case(look_up, 1 / 2, make=one_heavy_key),
+    "look-up, even keys, little memory": Case(look_up, 1, 128, tools=("shuttle",), cramped=True),
     "look-up, one key beyond memory": Case(
         look_up, 1, 128, one_heavy_key, tools=("shuttle",), cramped=True
     ),
@@ -196,50 +199,103 @@ def cluster_for(folder, memory_limit, own_disks):
         yield client
 
 
-def measure(bench, case, tool):
-    """The median seconds, the result's digest, and a remark."""
-    size = bench.size * case.share
-    limit = max(int(size / 10), SMALLEST_MEMORY_LIMIT) if case.cramped else "auto"
-    with cluster_for(bench.folder, limit, case.own_disks) as client:
-        warm_up = Case(case.operation, partitions=4, make=case.make)
-        compute(warm_up, tool, 1 << 20, bench.folder)
-        if case.kill:
-            undisturbed, _, _ = compute(case, tool, bench.size, bench.folder)
-        runs = []
-        while len(runs) < bench.repeat and not any(seconds > 15 for seconds, _, _ in runs):
+class Run(NamedTuple):
+    """`cpu` is that of all processes, and `result` must be the same for every method."""
+
+    seconds: float
+    cpu: float
+    result: object
+    remark: str
+
+    def __str__(self):
+        return f"{self.seconds:.2f} s, {self.cpu:.2f} s{self.remark}"
+
+
+def alternate(client, tools, repeat, compute):
+    """Each tool's median `Run`, or None if it kept killing workers. The tools take turns.
+
+    `compute(tool)` gives the seconds, the result and a remark.
+    """
+    runs = {tool: [] for tool in tools}
+
+    def cpu_seconds():
+        return {**client.run(time.process_time), "client": time.process_time()}
+
+    for tool in tools * repeat:
+        if all(run and run.seconds < _TOO_LONG_TO_REPEAT for run in runs[tool]):
             client.wait_for_workers(2)
             os.sync()
-            pids = set(client.run(os.getpid).values())
+            before = cpu_seconds()
+            try:
+                seconds, *outcome = compute(tool)
+            except KilledWorker:
+                runs[tool] = [None]
+                continue
+            after = cpu_seconds()
+            cpu = sum(now - before.get(process, 0) for process, now in after.items())
+            lost = len(before.keys() - after.keys())
+            outcome[1] += f", {lost} workers lost" * bool(lost)
+            runs[tool].append(Run(seconds, cpu, *outcome))
+    return {
+        tool: each[0] and sorted(each, key=lambda run: run.seconds)[len(each) // 2]
+        for tool, each in runs.items()
+    }
+
+
+def print_titles(tools, *first):
+    print_header(*first, *tools, *(f"{peer} ÷ shuttle" for peer in TOOLS[1:]), RATIO)
+
+
+def print_runs(tools, runs, *first):
+    ours, peers = runs.get("shuttle"), map(runs.get, TOOLS[1:])
+    ratios = [f"{peer.seconds / ours.seconds:.2f}" if peer and ours else "" for peer in peers]
+    least = min(filter(None, ratios), key=float, default="")
+    print_row(*first, *cells(runs, tools), *ratios, least)
+
+
+def run_cases(bench, cases, measure):
+    tools = [tool for tool in TOOLS if bench.tools.search(tool)]
+    print_titles(tools, "case: time, CPU time", "input")
+    for name, case in cases.items():
+        if bench.cases.search(name):
+            runs = measure(bench, case, [tool for tool in tools if tool in case.tools])
+            if len({run.result for run in runs.values() if run}) > 1:
+                sys.exit(f"{name}: the results differ: {runs}")
+            size = f"{bench.size * case.share / 1e9:.2f} GB"
+            if case.cramped:
+                size += f", {format_size(memory_limit(bench, case))} a worker"
+            print_runs(tools, runs, name, size)
+
+
+def memory_limit(bench, case):
+    """Of each worker."""
+    tenth = int(bench.size * case.share / 10)
+    return max(tenth, SMALLEST_MEMORY_LIMIT) if case.cramped else "auto"
+
+
+def measure(bench, case, tools):
+    with cluster_for(bench.folder, memory_limit(bench, case), case.own_disks) as client:
+        undisturbed = {}
+        for tool in tools:
+            compute(Case(case.operation, partitions=4, make=case.make), tool, 1 << 20, bench.folder)
             if case.kill:
-                killer = threading.Timer(0.8 * undisturbed, os.kill, (min(pids), signal.SIGKILL))
-                killer.start()
-            runs.append(compute(case, tool, bench.size, bench.folder))
-            if case.kill:
-                killer.join()
-                while min(pids) in (n.pid for n in client.cluster.workers.values()):
-                    time.sleep(0.05)
-        middle = statistics.median_high(seconds for seconds, _, _ in runs)
-        seconds, digest, calls = next(run for run in runs if run[0] == middle)
-        remark = f", {calls - case.partitions} sources again" if case.kill else ""
-        if case.cramped:
-            killed = len(pids - set(client.run(os.getpid).values()))
-            remark = f", {size / (2 * limit):.1f} times the memory, {killed} workers killed"
-        return seconds, digest, remark
+                undisturbed[tool], _, _ = compute(case, tool, bench.size, bench.folder)
+
+        def once(tool):
+            if not case.kill:
+                return *compute(case, tool, bench.size, bench.folder)[:2], ""
+            pid = min(client.run(os.getpid).values())
+            killer = threading.Timer(0.8 * undisturbed[tool], os.kill, (pid, signal.SIGKILL))
+            killer.start()
+            seconds, digest, calls = compute(case, tool, bench.size, bench.folder)
+            killer.join()
+            while pid in (nanny.pid for nanny in client.cluster.workers.values()):
+                time.sleep(0.05)
+            client.wait_for_workers(2)
+            return seconds, digest, f", {calls - case.partitions} sources again"
+
+        return alternate(client, tools, bench.repeat, once)
 
 
 def run(bench):
-    tools = [tool for tool in TOOLS if bench.tools.search(tool)]
-    print_header("case", "input", *tools, "p2p ÷ shuttle", "tasks ÷ shuttle", RATIO)
-    for name, case in CASES.items():
-        if not bench.cases.search(name):
-            continue
-        found = {tool: measure(bench, case, tool) for tool in tools if tool in case.tools}
-        if len({digest for _, digest, _ in found.values()}) > 1:
-            sys.exit(f"{name}: the results differ: {found}")
-        cells = [f"{found[t][0]:.2f} s{found[t][2]}" if t in found else "" for t in tools]
-        ratios = [
-            f"{found[peer][0] / found['shuttle'][0]:.1f}" if {peer, "shuttle"} <= {*found} else ""
-            for peer in TOOLS[1:]
-        ]
-        least = min(filter(None, ratios), key=float, default="")
-        print_row(name, f"{bench.size * case.share / 1e9:.2f} GB", *cells, *ratios, least)
+    run_cases(bench, CASES, measure)

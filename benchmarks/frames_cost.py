@@ -64,8 +64,8 @@ def time_case(source, name, size, repeat):
         sys.exit(f"there is no shuttle in {source}")
     with tempfile.TemporaryDirectory(prefix="shuttle-benchmark-") as folder:
         bench = Bench(Path(folder), size, re.compile(""), re.compile(""), repeat, False)
-        seconds, digest, _ = frames.measure(bench, frames.CASES[name], "shuttle")
-    print(json.dumps([seconds, str(digest)]))
+        (run,) = frames.measure(bench, frames.CASES[name], ["shuttle"]).values()
+    print(json.dumps([run.seconds, str(run.result)]))
 
 
 if __name__ == "__main__":

@@ -4,10 +4,10 @@
 """
 
 import shutil
-import statistics
 import subprocess
 import sys
 import time
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -16,8 +16,7 @@ import dask.dataframe as dd
 import duckdb
 import pandas as pd
 
-from benchmarks.frames import TOOLS, cluster_for
-from benchmarks.measure import RATIO, print_header, print_row
+from benchmarks.frames import TOOLS, Run, alternate, cluster_for, print_runs, print_titles
 from benchmarks.tpch_queries import QUERIES
 from shuttle.sizes import GIB
 
@@ -70,30 +69,29 @@ def check(found, wanted):
     pd.testing.assert_frame_equal(found, wanted, check_exact=False, rtol=1e-9)
 
 
+def checked(folder, query, wanted, tool):
+    seconds, found = compute(folder, query, tool)
+    check(found, wanted)
+    return seconds, None, ""
+
+
 def run(bench):
     folder = bench.folder / f"tpch-{bench.size / GIB:g}"
     generate(folder, bench.size / GIB)
     tools = [tool for tool in TOOLS if bench.tools.search(tool)]
-    peers = [tool for tool in tools if tool != "shuttle" and "shuttle" in tools]
-    totals = dict.fromkeys(tools, 0.0)
-
-    def show(name, seconds):
-        ratios = [seconds[peer] / seconds["shuttle"] for peer in peers]
-        ratios += [min(ratios)] if ratios else []
-        print_row(name, *(f"{seconds[t]:.2f} s" for t in tools), *(f"{r:.2f}" for r in ratios))
-
-    print_header("query", *tools, *(f"{peer} ÷ shuttle" for peer in peers), *[RATIO][: len(peers)])
-    with cluster_for(bench.folder, "auto", own_disks=False):
+    print_titles(tools, "query: time, CPU time")
+    rows = []
+    with cluster_for(bench.folder, "auto", own_disks=False) as client:
         for tool in tools:
             compute(folder, QUERIES["q10"], tool)
         for name, query in QUERIES.items():
             if bench.cases.search(name):
-                wanted, runs = expected(folder, query), {tool: [] for tool in tools}
-                for tool in tools * bench.repeat:
-                    seconds, found = compute(folder, query, tool)
-                    check(found, wanted)
-                    runs[tool].append(seconds)
-                medians = {tool: statistics.median(runs[tool]) for tool in tools}
-                totals = {tool: totals[tool] + medians[tool] for tool in tools}
-                show(name, medians)
-    show("total", totals)
+                once = partial(checked, folder, query, expected(folder, query))
+                rows.append(alternate(client, tools, bench.repeat, once))
+                print_runs(tools, rows[-1], name)
+    totals = {
+        tool: Run(sum(r[tool].seconds for r in rows), sum(r[tool].cpu for r in rows), None, "")
+        for tool in tools
+        if all(row[tool] for row in rows)
+    }
+    print_runs(tools, totals, "total")
