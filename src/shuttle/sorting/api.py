@@ -2,12 +2,12 @@
 
 import dataclasses
 import functools
-import inspect
 import io
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
+from inspect import Parameter, signature
 from typing import Any, ParamSpec, Protocol, TypeAlias, TypeGuard, cast
 
 import numpy as np
@@ -46,7 +46,12 @@ class RecordCommand(Protocol[P]):
 
 def _takes(keywords: Callable[P, Any]) -> Callable[[Callable[..., SortReport]], RecordCommand[P]]:
     """Make a dataclass's fields a function's keywords, for type checkers, `help` and errors."""
-    known = inspect.signature(keywords).parameters
+    known = {
+        each.name: Parameter(
+            each.name, Parameter.KEYWORD_ONLY, default=each.default, annotation=each.type
+        )
+        for each in dataclasses.fields(cast(Any, keywords))
+    }
 
     def decorate(function: Callable[..., SortReport]) -> RecordCommand[P]:
         @functools.wraps(function)
@@ -55,17 +60,18 @@ def _takes(keywords: Callable[P, Any]) -> Callable[[Callable[..., SortReport]], 
                 raise unknown_name("", name, set(known))
             return function(inputs, output, **options)
 
-        signature = inspect.signature(function)
-        *named, _ = signature.parameters.values()
+        own = signature(function)
+        *named, _ = own.parameters.values()
         parameters = [*named, *known.values()]
-        call.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+        call.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
         return cast(RecordCommand[P], call)
 
     return decorate
 
 
 @keyword_group
-class _SortCall(JobOptions, SortKeywords): ...
+class _SortCall(JobOptions, SortKeywords):
+    """The keywords of `sort`."""
 
 
 @job_call
@@ -85,7 +91,8 @@ def sort(inputs: Inputs, output: Path | None = None, **options: Any) -> SortRepo
 
 
 @keyword_group
-class _ShufCall(JobOptions, ShufKeywords): ...
+class _ShufCall(JobOptions, ShufKeywords):
+    """The keywords of `shuf`."""
 
 
 @job_call
@@ -105,7 +112,8 @@ def shuf(inputs: Inputs, output: Path | None = None, **options: Any) -> SortRepo
 
 
 @keyword_group
-class _UniqCall(JobOptions, UniqKeywords): ...
+class _UniqCall(JobOptions, UniqKeywords):
+    """The keywords of `uniq`."""
 
 
 @job_call
@@ -121,7 +129,8 @@ def uniq(inputs: Inputs, output: Path | None = None, **options: Any) -> SortRepo
 
 
 @keyword_group
-class _CompactCall(JobOptions, CommonOptions): ...
+class _CompactCall(JobOptions, CommonOptions):
+    """The keywords of `compact`."""
 
 
 @job_call

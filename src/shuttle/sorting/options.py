@@ -30,8 +30,8 @@ T = TypeVar("T")
 
 @dataclass_transform(kw_only_default=True, frozen_default=True)
 def keyword_group(group: type[T]) -> type[T]:
-    """A dataclass that only lends its fields. Making its other methods would slow every start."""
-    return dataclass(frozen=True, kw_only=True, eq=False, repr=False)(group)
+    """A dataclass that only lends its fields. Making its methods would slow every start."""
+    return dataclass(frozen=True, kw_only=True, init=False, eq=False, repr=False)(group)
 
 
 @keyword_group
