@@ -19,7 +19,7 @@ from shuttle.sorting.formats.parquet import page_writer, pages, reading
 from shuttle.sorting.formats.parquet.arrays import ARROW_VERSION
 from shuttle.sorting.formats.parquet.footer import UnreadableError
 from shuttle.sorting.formats.parquet.opening import open_parquet
-from shuttle.sorting.formats.parquet.row_groups import GroupReader
+from shuttle.sorting.formats.parquet.row_groups import GroupReader, RowGroupChunk
 from shuttle.sorting.formats.parquet.rows import Packing
 from shuttle.sorting.formats.parquet.writing import FileWriter
 from shuttle.sorting.inputs import Input
@@ -329,6 +329,20 @@ def test_int96_times_before_1970_are_written_as_others_read_them():
         assert (
             pq.read_table(io.BytesIO(b"".join(written)), coerce_int96_timestamp_unit="us") == table
         )
+
+
+def test_compact_passes_columns_on_with_no_rows_between(tmp_path, monkeypatch):
+    table = flat_table(4000)
+    table = table.append_column("nested", table.select(["few", "word"]).to_struct_array())
+    (folder := tmp_path / "in").mkdir()
+    for start in range(0, 4000, 500):
+        options = {"use_dictionary": start != 1000, "compression": "zstd"}
+        pq.write_table(table[start : start + 500], folder / f"{start:04}.parquet", **options)
+    monkeypatch.setattr(RowGroupChunk, "pieces", None)
+    shuttle.compact(folder, tmp_path / "out", shards=3)
+    files = [pq.read_table(each) for each in sorted((tmp_path / "out").glob("*.parquet"))]
+    assert list(map(len, files)) == [1334, 1333, 1333]
+    assert pa.concat_tables(files) == table
 
 
 def test_rows_are_as_narrow_as_the_values_allow(path):

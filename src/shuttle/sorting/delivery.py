@@ -32,7 +32,14 @@ from shuttle.sorting.segments import Segment, Span, cut_segments, pack_files, sh
 from shuttle.sorting.sorters import Block, Sorter, Splitter
 from shuttle.sorting.sorters.folders import FolderSorter
 from shuttle.sorting.tasks import Runs, Sorted, push_runs, reads_of, reconcile
-from shuttle.sorting.writers import Measured, RecordWriter, Texts, in_pieces, record_starts
+from shuttle.sorting.writers import (
+    Measured,
+    OutputBatch,
+    RecordWriter,
+    Texts,
+    in_pieces,
+    record_starts,
+)
 from shuttle.storage import Buffer, Receipt, Staged
 from shuttle.storage.prefetch import FileRange
 from shuttle.storage.store import as_bytes
@@ -114,6 +121,27 @@ class Ranges:
         """As `records`, for one folder after the other. With no partitions, that is only ""."""
         for folder, own in itertools.groupby(self._merged(attempt, keys, count), itemgetter(0)):
             yield folder, map(itemgetter(1), own)
+
+    def batches(
+        self, attempt: Attempt, keys: Range, count: Counter[str], writer: RecordWriter
+    ) -> Iterator[tuple[str, Iterable[OutputBatch]]]:
+        """As `folders`, in the batches that a `writer` makes segments of."""
+        if keys.chunk and writer.batches_in(keys.chunk):
+            yield "", self._unpacked(attempt, keys, count, writer)
+            return
+        yield from ((name, writer.batches(own)) for name, own in self.folders(attempt, keys, count))
+
+    def _unpacked(
+        self, attempt: Attempt, keys: Range, count: Counter[str], writer: RecordWriter
+    ) -> Iterator[OutputBatch]:
+        assert keys.chunk
+        with attempt.fetched() as sources:
+            chunk = keys.chunk.through(sources) if sources else keys.chunk
+            for batch in writer.batches_in(chunk) or ():
+                attempt.advance(len(batch.rows) * keys.size // keys.records)
+                count[""] += len(batch.rows)
+                yield batch
+        reconcile(keys.records, count.total(), [0])
 
     def _merged(
         self, attempt: Attempt, keys: Range, count: Counter[str]
@@ -338,7 +366,7 @@ def count_rows(source: Ranges, attempt: Attempt, keys: Range) -> list[tuple[str,
 def encode_range(source: Ranges, attempt: Attempt, keys: Range) -> list[Segment]:
     """Write each segment of a range as a run."""
     count, segments, writer = Counter[str](), list[Segment](), source.writer()
-    folders = ((name, writer.batches(own)) for name, own in source.folders(attempt, keys, count))
+    folders = source.batches(attempt, keys, count, writer)
     for segment, data in cut_segments(writer, folders, keys.cuts):
         attempt.writer.write(attempt.index, data, run=len(segments), records=segment.rows)
         segments.append(segment)

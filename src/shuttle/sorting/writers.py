@@ -15,7 +15,7 @@ from shuttle.buffers import joined, new_bytes
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import GIB, MIB
-from shuttle.sorting.chunks import Loaded
+from shuttle.sorting.chunks import Loaded, Work
 from shuttle.sorting.compression import CODECS
 from shuttle.sorting.formats.base import Format
 from shuttle.sorting.formats.numbers import Numbers
@@ -54,7 +54,7 @@ class Texts:
 
 
 class OutputBatch(NamedTuple):
-    """Some `rows`, as `Texts` or an Arrow table, and the average bytes of one."""
+    """Some `rows`, as `Texts`, columns or an Arrow table, and the average bytes of one."""
 
     rows: Any
     row_size: float
@@ -102,6 +102,10 @@ class RecordWriter:
         for piece in map(Loaded.of, records):
             rows = Texts(piece.data, record_starts(self.format, piece))
             yield OutputBatch(rows, rows.nbytes / len(rows))
+
+    def batches_in(self, chunk: Work) -> Iterator[OutputBatch] | None:
+        """`batches` of all of a chunk, if it has a quicker way to them than through records."""
+        return None
 
     def segment(self, batches: Sequence[OutputBatch]) -> Buffer:
         return joined(self._encoded([batch.rows.view for batch in batches], False, False)).data

@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import groupby
+from itertools import groupby, starmap
 from typing import Any, Protocol
 
 import numpy as np
@@ -15,7 +15,7 @@ from shuttle.errors import InputError, UsageError
 from shuttle.kernels.jit import Bytes, Offsets
 from shuttle.kernels.scratch import SLACK
 from shuttle.sizes import MIB
-from shuttle.sorting.chunks import Loaded
+from shuttle.sorting.chunks import Loaded, Work
 from shuttle.sorting.conversion import Conversion
 from shuttle.sorting.convert import kernels
 from shuttle.sorting.convert.arrays import (
@@ -33,6 +33,8 @@ from shuttle.sorting.formats.base import Format, WrittenPart
 from shuttle.sorting.formats.csv import Csv
 from shuttle.sorting.formats.parquet.footer import MAGIC, joined_footer
 from shuttle.sorting.formats.parquet.format import Parquet
+from shuttle.sorting.formats.parquet.row_groups import RowGroupChunk
+from shuttle.sorting.formats.parquet.rows import ColumnRows
 from shuttle.sorting.formats.parquet.writing import FileWriter
 from shuttle.sorting.formats.table import column_index
 from shuttle.sorting.hive import MOST_PARTITIONS, folder_name, too_many_partitions
@@ -261,7 +263,15 @@ class ParquetRecordWriter(ParquetTableWriter):
     def batches(self, records: Iterable[Bytes]) -> Iterator[OutputBatch]:
         return RecordWriter.batches(self, records)
 
+    def batches_in(self, chunk: Work) -> Iterator[OutputBatch] | None:
+        return starmap(OutputBatch, chunk.columns()) if isinstance(chunk, RowGroupChunk) else None
+
     def segment(self, batches: Sequence[OutputBatch]) -> Buffer:
+        if batches and isinstance(batches[0].rows, ColumnRows):
+            page = max(self.format.output_size // self.format.row_size, 1)
+            pages = by_size((OutputBatch(batch.rows, 1) for batch in batches), lambda: page)
+            columns = (ColumnRows.joined([each.rows for each in own]).columns for own in pages)
+            return _whole(self.format.written_columns(self._writer, [columns], True, True))
         records = (batch.rows.view for batch in batches)
         return _whole(self._written(records, True, True))
 

@@ -203,24 +203,33 @@ class Parquet(Table):
         self, writer: FileWriter, records: Iterable[Buffer], first: bool, last: bool
     ) -> Generator[Buffer, None, Any]:
         """`write`, with a `writer` that may lack some of the columns, or give them other types."""
+        decode = functools.partial(self._codec.decode, scratch=Scratch())
+        groups = _grouped(records, min(max(self.memory, MIB), _ROW_GROUP))
+        columns = (map(decode, map(self._rows, group)) for group in groups)
+        return self.written_columns(writer, columns, first, last)
+
+    def written_columns(
+        self,
+        writer: FileWriter,
+        groups: Iterable[Iterable[Sequence[ColumnData]]],
+        first: bool,
+        last: bool,
+    ) -> Generator[Buffer, None, Any]:
+        """`written`, of row groups that come as batches of columns."""
         if not self.packing:
             writer = dataclasses.replace(writer, integer_decimals=False)
-        codec, scratch, kinds = self._codec, Scratch(), self.schema.types
+        codec, kinds = self._codec, self.schema.types
         places = {name: index for index, name in enumerate(self.schema.names)}
         sources = [(places[each.name], each.type) for each in writer.schema]
         as_data = [at in writer.flat and kind == kinds[i] for at, (i, kind) in enumerate(sources)]
 
-        def columns(buffer: Buffer) -> Columns:
-            decoded = codec.decode(self._rows(buffer), None, scratch)
+        def fitted(batch: Sequence[ColumnData]) -> Columns:
             return [
-                decoded[i]
-                if is_data
-                else cast(restored(codec.array(i, decoded[i]), kinds[i]), kind)
+                batch[i] if is_data else cast(restored(codec.array(i, batch[i]), kinds[i]), kind)
                 for is_data, (i, kind) in zip(as_data, sources, strict=True)
             ]
 
-        groups = _grouped(records, min(max(self.memory, MIB), _ROW_GROUP))
-        return writer.write((map(columns, group) for group in groups), first, last)
+        return writer.write((map(fitted, group) for group in groups), first, last)
 
     def trailer(self, summaries: Sequence[Any]) -> bytes:
         return joined_footer(summaries) if len(summaries) > 1 else b""

@@ -5,7 +5,7 @@ codes as codes, and it can begin in the middle of a row group.
 """
 
 import zlib
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,7 +149,7 @@ class _PageHeader(NamedTuple):
 class ChunkSource:
     """Reads the bytes of some column chunks for one thread: small neighbours in one call."""
 
-    def __init__(self, source: Source, chunks: Iterable[ColumnChunk]) -> None:
+    def __init__(self, source: Source, chunks: Sequence[ColumnChunk]) -> None:
         self.source, self.ahead = source, MIB // 2 if source.location.is_local else 4 * MIB
         self._ends: dict[int, int] = {}  # of each stretch of small chunks, by each one's start
         after = reach = source.size + _GAP + 1
@@ -160,13 +160,14 @@ class ChunkSource:
                 reach = max(reach, end) if after - end <= _GAP else end
                 after, self._ends[start] = start, max(reach, self._ends.get(start, 0))
         self._window, self._start, self._room = _SLACK, 0, _SLACK[:0]
+        self._columns = len(chunks)
 
     def room(self, size: int) -> Bytes:
         """Memory for a batch's values. Large ones share buffers, which are used again."""
         if size < _LEAST_SHARED:
             return np.empty(size, np.uint8)
         if len(self._room) < size:
-            self._room = new_bytes(max(size, _SHARED_ROOM))
+            self._room = new_bytes(max(size, min((size + 64) * self._columns, _SHARED_ROOM)))
         room, self._room = self._room[:size], self._room[size + 63 & -64 :]
         return room
 

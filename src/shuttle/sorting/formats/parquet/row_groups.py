@@ -32,7 +32,7 @@ from shuttle.sorting.formats.parquet.footer import (
 )
 from shuttle.sorting.formats.parquet.pages import ChunkSource, FlatColumn, PageReader
 from shuttle.sorting.formats.parquet.reading import RowGroup
-from shuttle.sorting.formats.parquet.rows import ColumnData, Packing, RowCodec, joined
+from shuttle.sorting.formats.parquet.rows import ColumnData, ColumnRows, Packing, RowCodec, joined
 from shuttle.sorting.kernels.rows import KEY_CODES
 from shuttle.storage import Source
 from shuttle.storage.prefetch import FileRange
@@ -118,7 +118,7 @@ class GroupReader:
         memory, source = self.memory // len(wanted), group.stand_in or group.file.source
 
         def read(indexes: Sequence[int]) -> Iterator[list[ColumnData]]:
-            chunks = ChunkSource(source, (flat[i][1] for i in indexes if i in flat))
+            chunks = ChunkSource(source, [flat[i][1] for i in indexes if i in flat])
             pages = {i: PageReader(chunks, *flat[i], memory) for i in indexes if i in flat}
             for reader in pages.values() if group.skipped else ():
                 reader.skip(group.skipped)
@@ -320,12 +320,24 @@ class RowGroupChunk:
         pieces = (piece.data[: piece.size] for piece in self.pieces(framing, Evidence()))
         return Loaded.of(np.concatenate(list(pieces)), tuple(origins))
 
-    def tables(self) -> Iterator[pa.Table]:
-        """The rows, a batch at a time."""
+    def columns(self) -> Iterator[tuple[ColumnRows, int]]:
+        """The rows, a batch at a time, and about the bytes of memory that each row holds."""
         codec = self.reader.codec()
         for group in self.groups:
             for columns in self._batches(codec, group, self._sizes(group)[0]):
-                yield codec.table(columns, self.reader.schema)
+                texts = (each for each in columns if each.values.ndim > 1)
+                size = sum(
+                    (int(each.values[:, 1].sum()) + each.values.nbytes)
+                    // (each.rows if each.codes is None else group.rows)
+                    for each in texts
+                )
+                size += sum(max(each.values.itemsize, 8) for each in columns)
+                yield ColumnRows(list(columns)), size
+
+    def tables(self) -> Iterator[pa.Table]:
+        """The rows, a batch at a time."""
+        codec = self.reader.codec()
+        return (codec.table(rows.columns, self.reader.schema) for rows, _ in self.columns())
 
     def _batches(self, codec: RowCodec, group: RowGroup, rows: int) -> Iterator[list[ColumnData]]:
         """Each is emptied when the next is taken."""

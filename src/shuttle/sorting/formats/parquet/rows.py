@@ -7,6 +7,7 @@ a list a row for each of its items. Runs hold these rows, so their layout must n
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -140,21 +141,44 @@ class ColumnData(NamedTuple):
         return [text[start:end] for start, end in itertools.pairwise(starts.tolist())]
 
 
+@dataclass(frozen=True)
+class ColumnRows:
+    """Some rows of all the columns."""
+
+    columns: Sequence[ColumnData]
+
+    def __len__(self) -> int:
+        return self.columns[0].rows
+
+    def slice(self, first: int, count: int) -> "ColumnRows":
+        if not first and count >= len(self):
+            return self
+        return ColumnRows([each.part(first, first + count) for each in self.columns])
+
+    @classmethod
+    def joined(cls, parts: Sequence["ColumnRows"]) -> "ColumnRows":
+        return cls(list(map(joined, zip(*(each.columns for each in parts), strict=True))))
+
+
 def empty_strings(count: int) -> Values:
     return np.tile(np.array([_NO_TEXT.ctypes.data, 0]), (count, 1))
 
 
 def joined(parts: Sequence[ColumnData]) -> ColumnData:
-    """The rows of all the parts. They keep their codes if those are into one dictionary."""
+    """The rows of all the parts. They keep their codes if all have them, and few words."""
     if len(parts) == 1:
         return parts[0]
     valid, owners = None, [each.owner for each in parts]
     if any(each.valid is not None for each in parts):
         masks = [np.ones(p.rows, np.uint8) if p.valid is None else p.valid for p in parts]
         valid = np.concatenate(masks)
-    codes = [p.codes for p in parts if p.codes is not None and p.values is parts[0].values]
-    if len(codes) == len(parts):
-        return ColumnData(parts[0].values, valid, np.concatenate(codes), owners)
+    codes, words = [p.codes for p in parts if p.codes is not None], [p.values for p in parts]
+    if len(codes) == len(parts) and all(each is words[0] for each in words):
+        return ColumnData(words[0], valid, np.concatenate(codes), owners)
+    if len(codes) == len(parts) and sum(map(len, words)) < sum(map(len, codes)):
+        firsts = itertools.accumulate(map(len, words), initial=0)
+        moved = [own + np.int32(first) for own, first in zip(codes, firsts, strict=False)]
+        return ColumnData(np.concatenate(words), valid, np.concatenate(moved), owners)
     return ColumnData(np.concatenate([each.expanded() for each in parts]), valid, None, owners)
 
 
