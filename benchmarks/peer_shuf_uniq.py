@@ -17,9 +17,9 @@ def polars(job, streaming):
     if job.format == "lines":
         rows = pl.scan_lines(job.source, name="c0")
         writing = {"include_header": False, "quote_style": "never", "separator": " "}
-    elif job.format == "csv":
+    elif job.format != "parquet":
         schema = {name: pl.Int64 if kind == "i" else pl.String for name, kind in job.types.items()}
-        rows = pl.scan_csv(job.source, schema=schema)
+        rows = (pl.scan_csv if job.format == "csv" else pl.scan_ndjson)(job.source, schema=schema)
     else:
         rows, writing = pl.scan_parquet(job.source), {"compression": "snappy"}
     if job.job == "shuf" and streaming:
@@ -34,7 +34,7 @@ def polars(job, streaming):
     else:
         is_latest = pl.col("updated") == pl.col("updated").max().over("id")
         rows = rows.filter(is_latest).unique("id").sort("id")
-    kind = "parquet" if job.format == "parquet" else "csv"
+    kind = {"parquet": "parquet", "jsonl": "ndjson"}.get(job.format, "csv")
     if streaming:
         getattr(rows, f"sink_{kind}")(job.target, **writing)
     else:
@@ -53,6 +53,9 @@ def duckdb(job):
     writing, key = f"format csv, {text}", job.by or "c0"
     if job.format == "parquet":
         rows, writing = f"read_parquet('{job.source}')", "format parquet"
+    if job.format == "jsonl":
+        rows = f"read_json('{job.source}', columns = {columns}, format = 'nd')"
+        writing = "format json"
     counted = f"{key}, count" if job.by else "count || ' ' || c0"
     first = f"SELECT c0 FROM {rows} WITH ORDINALITY GROUP BY c0 ORDER BY min(ordinality)"
     if job.by:

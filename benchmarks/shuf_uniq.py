@@ -84,11 +84,14 @@ CASES = {
     "uniq, URLs": Case("uniq", crawl),
     "uniq, no repeats": Case("uniq", data.random_lines),
     "uniq --by, CSV": Case("uniq", updates, "csv", "id"),
+    "uniq --by, JSON Lines": Case("uniq", updates, "jsonl", "id"),
     "uniq --count, Zipf words": Case("count", data.zipf_lines),
     "uniq --count, URLs": Case("count", crawl),
     "uniq --count --by, CSV": Case("count", visits, "csv", "page"),
+    "uniq --count --by, JSON Lines": Case("count", visits, "jsonl", "page"),
     "uniq --count --by, Parquet": Case("count", visits, "parquet", "page"),
     "--unique-by, CSV": Case("latest", updates, "csv"),
+    "--unique-by, JSON Lines": Case("latest", updates, "jsonl"),
     "--unique-by, Parquet": Case("latest", updates, "parquet"),
 }
 
