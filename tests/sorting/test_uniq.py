@@ -16,10 +16,10 @@ import pytest
 import shuttle
 from shuttle.cli.main import run
 from shuttle.errors import InputError, JobError, UsageError
-from shuttle.sorting import layout, tasks
+from shuttle.sorting import chunks, layout, tasks
 from shuttle.sorting.kernels import groups as kernels
 from shuttle.sorting.layout import SortLayout
-from shuttle.sorting.sorters import groups
+from shuttle.sorting.sorters import groups, spans
 from tests.sorting.keys.samples import needs_gnu_sort
 
 RNG = random.Random(0)
@@ -170,6 +170,33 @@ def test_unique_by_keeps_the_first_row_in_the_order_of_the_sort(
         unique_by
     )
     assert through(shuttle.sort, format, by=by, unique_by=unique_by) == expected.to_dict("list")
+
+
+@pytest.mark.parametrize("format", ["csv", "jsonl"])
+@pytest.mark.parametrize("options", [{}, {"chunk_size": "9K", "batch_size": 2}])
+def test_long_rows_stay_in_their_files_until_they_are_written(
+    write, tmp_path, monkeypatch, tables, format, options
+):
+    """With a column from their folders, a blank line, a break in a cell and no last ending."""
+    monkeypatch.setattr(chunks, "_PIECE", 2000)
+    merge, merged = spans.KeptSpanSorter.merge, []
+    monkeypatch.setattr(
+        spans.KeptSpanSorter, "merge", lambda *a, **k: merged.append(1) or merge(*a, **k)
+    )
+    frame = FRAME[:1000].assign(name=lambda f: f.name.str.replace("\\", "") + "-" * 50)
+    for part in (0, 1):
+        own = frame[500 * part :][:500]
+        text = (
+            own.to_csv(index=False)
+            if format == "csv"
+            else own.to_json(orient="records", lines=True)
+        )
+        write(text + "\n" if part else text.rstrip(), f"in/part={part}/t.{format}")
+    shuttle.uniq(tmp_path / "in", out := tmp_path / f"out.{format}", by="id", **options)
+    found = pd.read_csv(out) if format == "csv" else pd.read_json(out, lines=True)
+    expected = frame.assign(part=frame.index // 500).drop_duplicates("id")
+    assert found.to_dict("list") == expected.to_dict("list")
+    assert merged
 
 
 IDS = {

@@ -79,12 +79,17 @@ def _sort(source: Path, options: dict[str, Any]) -> None:
 
 
 def _group_and_shuffle(folder: Path) -> None:
-    from shuttle.sorting.api import shuf, uniq
+    from shuttle.sorting.api import shuf, sort, uniq
 
     source, output = folder / "distinct.txt", folder / "output"
     source.write_text("".join(f"{n}\n" for n in range(40_000)))  # so that a hash table grows
     uniq(source, output, parallel=1)
     shuf(source, output, top=1)
+    (rows := folder / "long.csv").write_text(
+        "n,text\n" + "".join(f"{n},{'a' * 99}\n" for n in range(99))
+    )
+    uniq(rows, output, by="n")
+    sort(rows, output, by="n", unique_by="n")
     uniq(folder / "sample.txt", output, key="1,1", count=True)
     for name in ("sample.csv", "sample.jsonl", "sample.parquet"):
         uniq(folder / name, folder / f"counted-{name}", by="name", count=True)

@@ -10,14 +10,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from shuttle.errors import JobError
 from shuttle.jobs import Stage
 from shuttle.jobs.plan import ExpectedStage
 from shuttle.sorting import tasks
 from shuttle.sorting.cells.evidence import Note
-from shuttle.sorting.chunks import Work
+from shuttle.sorting.chunks import Chunk, Work
 from shuttle.sorting.decompression import Decompression
 from shuttle.sorting.delivery import Delivery
 from shuttle.sorting.formats.base import Format
@@ -28,6 +28,7 @@ from shuttle.sorting.sorters import Sample, Sorter
 from shuttle.sorting.sorters.entries import EntrySorter
 from shuttle.sorting.sorters.groups import AdjacentSorter, GroupSorter, KeptSorter
 from shuttle.sorting.sorters.random import RandomSorter
+from shuttle.sorting.sorters.spans import KeptSpanSorter, SpanGroupSorter
 from shuttle.sorting.sorters.unsorted import InputOrderSorter
 from shuttle.sorting.tasks import Cuts, FedChunk, GroupedChunk, Runs, Watch
 
@@ -168,9 +169,15 @@ class SortPlan:
         layout, partitions = self.layout, self.layout.hash_partitions(self._size)
         sizes = layout.table_size, layout.block_size
         hashing = GroupSorter(format, *sizes, seed=self.seed, partitions=partitions)
-        if self.top or not format.group_keys:
+        if self.top or format.counted:
             return [hashing]
-        return [AdjacentSorter(format, layout.run_size, layout.block_size), hashing]
+        if format.group_keys:
+            return [AdjacentSorter(format, layout.run_size, layout.block_size), hashing]
+        if format.framing.is_table and all(
+            isinstance(c, Chunk) and c.is_local for c in self.chunks
+        ):
+            return [SpanGroupSorter(format, *sizes, seed=self.seed, partitions=partitions), hashing]
+        return [hashing]
 
     def _sorting_of_groups(self, reader: InputReader, groups: Round) -> Stages:
         """Returns a function from `Cuts` to the stages that sort one record of each group."""
@@ -187,6 +194,8 @@ class SortPlan:
         else:
             kept = replace(format, unique=False, descending=False)
             sorter, watch = KeptSorter(kept, *sizes, top=self.top), None
+            if isinstance(groups.sorter, SpanGroupSorter):
+                sorter = KeptSpanSorter(kept, *sizes, chunks=cast("list[Chunk]", reader.chunks))
 
         def sort(cuts: Cuts) -> Stages:
             releases = () if cuts.cut_off else (runs.shuffle,)

@@ -74,6 +74,11 @@ class InputReader:
         self._failures: list[tuple[Format, RecordError]] = []
         self._round = self._surveys = 0
 
+    @property
+    def chunks(self) -> Sequence[AnyChunk]:
+        """As the last round read them."""
+        return self._chunks or self._uncut
+
     def stages(self) -> Stages:
         """As a plan of its own, it only reads all records. Returns how many each chunk has."""
 

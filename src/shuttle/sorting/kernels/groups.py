@@ -20,6 +20,7 @@ from shuttle.kernels.intrinsics import (
     prefetch,
     put,
     shift_right,
+    store4,
     store8,
     swap_bytes,
 )
@@ -255,6 +256,27 @@ def pack_places(
         filled, at = filled + _NUMBER + size - key, begin + size
         records, record_bytes = records + 1, record_bytes + size - key
     return at, filled, records, record_bytes
+
+
+@kernel
+def keep_sizes(entries: Entries, out: Bytes) -> None:
+    """Write the entries to `out`, each with its record's size in 4 bytes in place of the record."""
+    table, to = entries.table, 0
+    for row in range(entries.total):
+        key = field(table, row, KEY)
+        copy_over(out, to, entries.data, field(table, row, START), key)
+        store4(out, to + key, field(table, row, SIZE) - key)
+        describe_row(table, row, to, key + 4, field(table, row, SPAN), key)
+        to += key + 4
+
+
+@kernel
+def copy_spans(data: Bytes, starts: Offsets, sizes: Offsets, out: Bytes) -> None:
+    to = 0
+    for row in range(len(starts)):
+        prefetch(data, get(starts, min(row + _AHEAD, len(starts) - 1)))
+        copy_over(out, to, data, get(starts, row), get(sizes, row))
+        to += get(sizes, row)
 
 
 @inline

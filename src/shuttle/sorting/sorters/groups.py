@@ -32,8 +32,8 @@ from shuttle.sorting.writers import in_pieces
 
 Items: TypeAlias = Iterator[tuple[Entries, Words]]
 
-_RECORD_BITS = 40  # a record's place is its chunk's index and, in this many bits, its own
-_BATCH = 4 * BATCH  # nothing here needs a batch to stay in cache, and each costs many calls
+RECORD_BITS = 40  # a record's place is its chunk's index and, in this many bits, its own
+LARGE_BATCH = 4 * BATCH  # each batch of a table costs many calls
 _JOINED = MIB  # of blocks, which are often small
 _FIRST_SLOTS = 1 << 14
 # Once a chunk has shown this many groups with few repeats, it combines only into those. The table
@@ -57,18 +57,23 @@ class GroupSorter(EntrySorter):
     def sort(
         self, chunk: Iterable[Loaded], index: int, splitters: Sequence[Splitter]
     ) -> Iterator[SortedRun]:
-        groups, place = _Groups(self, len(splitters) + 1), index << _RECORD_BITS
-        for entries in entries_of(self.format, chunk, Scratch(), _BATCH):
-            numbers = np.arange(place, place + entries.total)
-            if self.format.counted:
-                numbers[:] = 1
-            place += entries.total
+        groups = _Groups(self, len(splitters) + 1)
+        for entries, numbers in self._numbered(chunk, index):
             for _ in groups.add(entries, numbers, range(HASHES)):
                 yield groups.emptied()
             has_few_repeats = groups.count > max(_FIRST_GROUPS, _GROUPS_A_REPEAT * groups.repeats)
             groups.is_frozen |= has_few_repeats
         if groups.count:
             yield groups.emptied()
+
+    def _numbered(self, chunk: Iterable[Loaded], index: int) -> Items:
+        place = index << RECORD_BITS
+        for entries in entries_of(self.format, chunk, Scratch(), LARGE_BATCH):
+            numbers = np.arange(place, place + entries.total)
+            if self.format.counted:
+                numbers[:] = 1
+            place += entries.total
+            yield entries, numbers
 
     def reduce(
         self, read: Callable[[], Iterable[Bytes]], items: int, hashes: range, scratch: Scratch
@@ -157,7 +162,7 @@ class AdjacentSorter(EntrySorter):
 
     def _entries(self, chunk: Iterable[Loaded], index: int, scratch: Scratch) -> Iterator[Entries]:
         spare = scratch.take("integer key", 2 * kernels.LONGEST_PREFIX, np.uint8)
-        for entries in entries_of(self.format, chunk, scratch, _BATCH):
+        for entries in entries_of(self.format, chunk, scratch, LARGE_BATCH):
             if not kernels.rank_first(entries, self.format.framing.is_table, spare):
                 raise UnfitError
             yield entries._replace(descending=False)
