@@ -394,7 +394,7 @@ def gather(
 @inline
 def _after_digits(data: Bytes, at: int) -> int:
     """Passes up to 8 digits."""
-    return at + (trailing_zeros(_non_digits(load8(data, at))) >> 3)
+    return at + (int(trailing_zeros(_non_digits(load8(data, at)))) >> 3)
 
 
 @inline

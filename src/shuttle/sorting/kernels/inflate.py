@@ -48,7 +48,7 @@ _FIXED_LENGTHS = np.repeat([8, 9, 7, 8, 5], [144, 112, 24, 8, _DISTANCES])
 _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.uint8)
 
 
-class Code(NamedTuple):
+class HuffmanCode(NamedTuple):
     """`ranks` has the count of codes of each length, room for as many, and the entries by code."""
 
     table: NDArray[np.uint32]
@@ -58,13 +58,15 @@ class Code(NamedTuple):
 class InflateState(NamedTuple):
     progress: Offsets
     lengths: Bytes  # of the block's codes
-    letters: Code
-    distances: Code
+    letters: HuffmanCode
+    distances: HuffmanCode
 
 
 def start_inflating() -> InflateState:
-    def code(bits: int) -> Code:
-        return Code(np.empty(1 << bits, np.uint32), np.empty(_FIRST_RANK + _LETTERS, np.int64))
+    def code(bits: int) -> HuffmanCode:
+        return HuffmanCode(
+            np.empty(1 << bits, np.uint32), np.empty(_FIRST_RANK + _LETTERS, np.int64)
+        )
 
     lengths = np.empty(_LETTERS + _DISTANCES, np.uint8)
     return InflateState(np.zeros(5, np.int64), lengths, code(_LETTER_BITS), code(_DISTANCE_BITS))
@@ -76,7 +78,9 @@ def _bits_at(data: Bytes, bit: int, count: int) -> int:
 
 
 @routine
-def _build(code: Code, bits: int, lengths: Bytes, first: int, count: int, entries: Offsets) -> bool:
+def _build(
+    code: HuffmanCode, bits: int, lengths: Bytes, first: int, count: int, entries: Offsets
+) -> bool:
     """Make the code for `count` of the `lengths`. False if they ask for more codes than exist."""
     table, ranks = code
     places = _LONGEST + 1
