@@ -331,6 +331,22 @@ def test_int96_times_before_1970_are_written_as_others_read_them():
         )
 
 
+@pytest.mark.parametrize("by", [["a"], ["b", "a"], ["late"], ["a", "n"]])
+def test_rows_are_counted_by_their_dictionary_codes(path, tmp_path, by):
+    rng, rows = np.random.default_rng(0), 150_000
+    late = np.where(np.arange(rows) < 70_000, 0, rng.integers(0, 9000, rows))  # turns plain
+    numbers = {"a": rng.integers(0, 40, rows), "b": rng.integers(0, 3, rows), "late": late}
+    texts = {k: pa.array(v, mask=rng.random(rows) < 0.1).cast("str") for k, v in numbers.items()}
+    table = pa.table(texts | {"n": numbers["b"]})
+    pq.write_table(table, path, row_group_size=140_000, dictionary_pagesize_limit=9000)
+    report = shuttle.uniq(path, tmp_path / "out.parquet", by=by, count=True)
+    found = pq.read_table(tmp_path / "out.parquet")
+    expected = table.group_by(by).aggregate([([], "count_all")]).rename_columns([*by, "count"])
+    order = [(name, "ascending") for name in by]
+    assert found.sort_by(order) == expected.sort_by(order)
+    assert (report.records, report.repeats) == (rows, rows - len(expected))
+
+
 def test_compact_passes_columns_on_with_no_rows_between(tmp_path, monkeypatch):
     table = flat_table(4000)
     table = table.append_column("nested", table.select(["few", "word"]).to_struct_array())

@@ -111,6 +111,10 @@ class Format(ABC):
     def entries(self, chunk: Loaded, most: int, scratch: Scratch) -> Iterator[Entries]:
         """The records of a prepared chunk, `most` at a time. Each batch is valid until the next."""
 
+    def weights(self, chunk: Loaded) -> Words | None:
+        """How many records each of a `counted` chunk's stands for, by its start. None if one."""
+        return None
+
     def with_counts(self, entries: Entries, counts: Words, scratch: Scratch) -> Loaded:
         """The records of `counted` entries with their counts, as records of `of_counts`."""
         raise NotImplementedError  # a format that cannot is never opened as `counted`

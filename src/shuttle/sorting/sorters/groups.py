@@ -59,6 +59,8 @@ class GroupSorter(EntrySorter):
     ) -> Iterator[SortedRun]:
         groups = _Groups(self, len(splitters) + 1)
         for entries, numbers in self._numbered(chunk, index):
+            if self.format.counted and (repeats := int(numbers.sum()) - entries.total):
+                yield SortedRun([], repeats, repeats)  # the format has already combined these
             for _ in groups.add(entries, numbers, range(HASHES)):
                 yield groups.emptied()
             has_few_repeats = groups.count > max(_FIRST_GROUPS, _GROUPS_A_REPEAT * groups.repeats)
@@ -67,13 +69,15 @@ class GroupSorter(EntrySorter):
             yield groups.emptied()
 
     def _numbered(self, chunk: Iterable[Loaded], index: int) -> Items:
-        place = index << RECORD_BITS
-        for entries in entries_of(self.format, chunk, Scratch(), LARGE_BATCH):
-            numbers = np.arange(place, place + entries.total)
-            if self.format.counted:
-                numbers[:] = 1
-            place += entries.total
-            yield entries, numbers
+        place, scratch = index << RECORD_BITS, Scratch()
+        for piece in chunk:
+            for entries in entries_of(self.format, [piece], scratch, LARGE_BATCH):
+                numbers = np.arange(place, place + entries.total)
+                if self.format.counted:
+                    weights = self.format.weights(piece)
+                    numbers[:] = 1 if weights is None else weights[entries.starts[: entries.total]]
+                place += entries.total
+                yield entries, numbers
 
     def reduce(
         self, read: Callable[[], Iterable[Bytes]], items: int, hashes: range, scratch: Scratch

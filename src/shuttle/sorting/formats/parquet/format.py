@@ -108,15 +108,17 @@ class Parquet(Table):
             count = group.rows * self.row_size // max(size, MIB) if self.packing else 1
             return self._reader.slices(group, count + count % 2 * (count > 1))
 
+        # Other keys are read from text, which notes and errors must place in its rows.
+        tallied = self.counted and not self.hinted and all(map(is_typed, self.keys))
         groups, rows = [], 0
         for group in (each for whole in groups_of(inputs) for each in slices(whole)):
             groups.append(group)
             rows += group.rows
             if rows * self.row_size >= size or group.skipped:
-                yield RowGroupChunk(tuple(groups), self._reader, self.row_size, size)
+                yield RowGroupChunk(tuple(groups), self._reader, self.row_size, size, tallied)
                 groups, rows = [], 0
         if groups:
-            yield RowGroupChunk(tuple(groups), self._reader, self.row_size, size)
+            yield RowGroupChunk(tuple(groups), self._reader, self.row_size, size, tallied)
 
     def sample(self, inputs: Sequence[Input], places: int) -> bytes:
         groups, keys = list(groups_of(inputs)), sorted({path[0] for path in self.paths})
@@ -158,6 +160,9 @@ class Parquet(Table):
     def count_records(self, chunks: Sequence[object]) -> list[int] | None:
         groups = [chunk.groups for chunk in chunks if isinstance(chunk, RowGroupChunk)]
         return [sum(group.rows for group in each) for each in groups] or None
+
+    def weights(self, chunk: Loaded) -> Words | None:
+        return chunk.counts if isinstance(chunk, LoadedColumns) else None
 
     def with_counts(self, entries: Entries, counts: Words, scratch: Scratch) -> Loaded:
         table = entries.table[: FIELDS * entries.total].reshape(-1, FIELDS).astype(np.int64)

@@ -33,6 +33,7 @@ from shuttle.sorting.formats.parquet.footer import (
 from shuttle.sorting.formats.parquet.pages import ChunkSource, FlatColumn, PageReader
 from shuttle.sorting.formats.parquet.reading import RowGroup
 from shuttle.sorting.formats.parquet.rows import ColumnData, ColumnRows, Packing, RowCodec, joined
+from shuttle.sorting.formats.parquet.tallies import tallied
 from shuttle.sorting.kernels.rows import KEY_CODES
 from shuttle.storage import Source
 from shuttle.storage.prefetch import FileRange
@@ -266,21 +267,29 @@ def _stored_columns(
 
 @dataclass(frozen=True)
 class LoadedColumns(Loaded):
-    """Packed rows, with their `starts`, that came from these `columns` from the row `first` on."""
+    """Packed rows, with their `starts`, that came from these `columns` from the row `first` on.
+
+    With `counts`, each stands for so many equal rows.
+    """
 
     starts: Offsets | None = None
     columns: Sequence[ColumnData] = ()
     first: int = 0
+    counts: Offsets | None = None
 
 
 @dataclass(frozen=True)
 class RowGroupChunk:
-    """The work of one sort task, of about `aim` bytes. Origins count rows and not bytes."""
+    """The work of one sort task, of about `aim` bytes. Origins count rows and not bytes.
+
+    If it is `tallied`, one row of a piece may stand for all that are equal to it.
+    """
 
     groups: tuple[RowGroup, ...]
     reader: GroupReader
     row_size: int
     aim: int
+    tallied: bool = False
 
     @property
     def size(self) -> int:
@@ -305,11 +314,15 @@ class RowGroupChunk:
         codec = self.reader.codec()
         for group in self.groups:
             row, (rows, step) = group.first_row, self._sizes(group)
-            for columns in self._batches(codec, group, rows):
+            batches = self._batches(codec, group, rows)
+            for columns, counts in (
+                tallied(batches) if self.tallied else ((b, None) for b in batches)
+            ):
                 first = 0
                 for data, starts in codec.encode_in_steps(columns, columns[0].rows, step):
                     where = int(starts[-1]), (Origin(0, group.file.name, row),), evidence, None
-                    yield LoadedColumns(data, *where, starts, columns, first)
+                    own = None if counts is None else counts[first:]
+                    yield LoadedColumns(data, *where, starts, columns, first, own)
                     row, first = row + len(starts) - 1, first + len(starts) - 1
 
     def load(self, framing: Framing) -> Loaded:
@@ -317,8 +330,9 @@ class RowGroupChunk:
         for group in self.groups:
             origins.append(Origin(position, group.file.name, group.first_row))
             position += group.rows
-        pieces = (piece.data[: piece.size] for piece in self.pieces(framing, Evidence()))
-        return Loaded.of(np.concatenate(list(pieces)), tuple(origins))
+        pieces = replace(self, tallied=False).pieces(framing, Evidence())
+        data = np.concatenate([each.data[: each.size] for each in pieces])
+        return Loaded.of(data, tuple(origins))
 
     def columns(self) -> Iterator[tuple[ColumnRows, int]]:
         """The rows, a batch at a time, and about the bytes of memory that each row holds."""
