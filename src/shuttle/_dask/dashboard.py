@@ -42,6 +42,10 @@ def home_page(scheduler: Scheduler) -> str | None:
     return _PLAIN_HOME if has_page(scheduler, _PLAIN_HOME) else None
 
 
+def serves_every_interface(scheduler: Scheduler) -> bool:
+    return vars(scheduler.http_server)["address"] in ("0.0.0.0", "::")
+
+
 def url_of(scheduler: Scheduler, page: str) -> str:
     """Where people find `page`, going by `distributed.dashboard.link` as Dask's own log does."""
     host, port = get_address_host(scheduler.address), scheduler.services["dashboard"].port

@@ -10,10 +10,11 @@ from importlib import resources
 from typing import Any, get_args
 
 from distributed import Scheduler
-from distributed.comm import get_address_host
+from distributed.comm.addressing import get_address_host
 from tornado.web import RequestHandler
 
 from shuttle._dask.core import Route
+from shuttle._dask.dashboard import serves_every_interface
 from shuttle.jobs.job import RunningJob
 from shuttle.jobs.messages import Conclusion, JobStatus
 from shuttle.jobs.timeline import AttemptRecord, Bar, Outcome, printable
@@ -85,7 +86,7 @@ class _Json(_PageHandler):
 
 def _is_exposed(scheduler: Scheduler) -> bool:
     """Whether Dask serves HTTP on every interface, as by default, for a closed cluster."""
-    if scheduler.http_server.address not in ("0.0.0.0", "::"):
+    if not serves_every_interface(scheduler):
         return False
     addresses = (listener.listen_address for listener in scheduler.listeners)
     return all(
