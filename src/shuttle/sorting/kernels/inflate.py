@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.kernels.intrinsics import choose, copy, get, load8, put, shift_right, store8
+from shuttle.kernels.intrinsics import choose, copy, get, load8, put, shift_right, store4, store8
 from shuttle.kernels.jit import Bytes, Offsets, inline, kernel, routine
 
 # The numbers in `InflateState.progress`: the bit of input, the byte of output, and what is next.
@@ -49,7 +49,10 @@ _REVERSED = np.array([int(f"{byte:08b}"[::-1], 2) for byte in range(256)], np.ui
 
 
 class HuffmanCode(NamedTuple):
-    """`ranks` has the count of codes of each length, room for as many, and the entries by code."""
+    """`ranks` has the count of codes of each length, where those end, and the entries by code.
+
+    Above its 32 bits, an entry that is in the table has its place there.
+    """
 
     table: NDArray[np.uint32]
     ranks: Offsets
@@ -75,6 +78,22 @@ def start_inflating() -> InflateState:
 @inline
 def _bits_at(data: Bytes, bit: int, count: int) -> int:
     return int(load8(data, bit >> 3) >> (bit & 7) & (1 << count) - 1)
+
+
+@inline
+def _add_pairs(code: HuffmanCode, length: int, other_length: int) -> None:
+    """Give an entry to each literal of one length that is followed by one of the other."""
+    table, ranks = code
+    end, other_end = get(ranks, _LONGEST + 1 + length), get(ranks, _LONGEST + 1 + other_length)
+    for other_rank in range(other_end - get(ranks, other_length), other_end):
+        other = get(ranks, other_rank)
+        if not other & _LITERALS:  # which come first
+            break
+        added = other >> 32 << 32 + length | other << 8 & 0xFF000000 | other & 0xFF
+        for rank in range(end - get(ranks, length), end):
+            if not get(ranks, rank) & _LITERALS:
+                break
+            put(table, get(ranks, rank) + added >> 32, get(ranks, rank) + added)
 
 
 @routine
@@ -108,18 +127,12 @@ def _build(
         for _ in range(get(ranks, length)):
             turned = get(_REVERSED, word & 0xFF) << 8 | get(_REVERSED, word >> 8)
             put(table, turned >> 16 - length, get(ranks, rank))
+            put(ranks, rank, get(ranks, rank) | turned >> 16 - length << 32)
             rank, word = rank + 1, word + 1
+        for own in range(1, length):
+            _add_pairs(code, own, length - own)
         word *= 2
     return True
-
-
-@inline
-def _pair_literals(table: NDArray[np.uint32]) -> None:
-    for index in range(len(table) - 1, -1, -1):
-        entry = get(table, index)
-        other = get(table, index >> (entry & 63))
-        fits = (entry & other & _ONE_LITERAL != 0) & ((entry + other) & 63 <= _LETTER_BITS)
-        put(table, index, entry + choose(fits, other & 0xFF | other << 8 & 0xFF000000, 0))
 
 
 @routine
@@ -183,7 +196,6 @@ def _read_header(state: InflateState, data: Bytes, bit: int) -> tuple[int, int]:
         and _build(state.letters, _LETTER_BITS, lengths, 0, letters, _LETTER_ENTRIES)
         and _build(state.distances, _DISTANCE_BITS, lengths, letters, distances, _DISTANCE_ENTRIES)
     ):
-        _pair_literals(state.letters.table)
         return bit, _CODED
     return bit, DAMAGED
 
@@ -225,7 +237,7 @@ def _decode(
         at, held = at + (63 - held >> 3), held | 56
         if entry & _LITERALS:
             for _ in range(4):
-                store8(out, to, entry >> 16)
+                store4(out, to, entry >> 16)
                 to += entry >> 6 & 3
                 bits, held = shift_right(bits, entry & 63), held - (entry & 63)
                 entry = get(letters, bits & (1 << _LETTER_BITS) - 1)
@@ -243,17 +255,17 @@ def _decode(
                 step = ENDED if get(state.progress, _IS_LAST) else _HEADER
                 break
             put(out, to, value)
-            to += 1
-        else:
-            entry = get(distances, bits & (1 << _DISTANCE_BITS) - 1)
-            entry = entry or _long_entry(state.distances.ranks, bits)
-            distance = _value(entry, bits)
-            if not 0 < distance <= to:
-                return bit, to, DAMAGED
-            bits, held = shift_right(bits, entry & 63), held - (entry & 63)
-            _repeat(out, to, distance, value)
-            to += value
-        entry = get(letters, bits & (1 << _LETTER_BITS) - 1)
+            to, entry = to + 1, get(letters, bits & (1 << _LETTER_BITS) - 1)
+            continue
+        entry = get(distances, bits & (1 << _DISTANCE_BITS) - 1)
+        entry = entry or _long_entry(state.distances.ranks, bits)
+        distance = _value(entry, bits)
+        bits, held = shift_right(bits, entry & 63), held - (entry & 63)
+        entry = get(letters, bits & (1 << _LETTER_BITS) - 1)  # before a likely misprediction
+        if not 0 < distance <= to:
+            return bit, to, DAMAGED
+        _repeat(out, to, distance, value)
+        to += value
     return 8 * at - held, to, step
 
 
