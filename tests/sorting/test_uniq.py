@@ -233,6 +233,31 @@ def test_groups_that_the_sort_brings_together_are_not_hashed(uniq, monkeypatch, 
     assert bool(hashed) == bool(odd)
 
 
+@pytest.mark.parametrize(
+    ("ids", "kept", "sorter"),
+    [
+        ("8 7 8 -1 7", [3, 4, 2], "AdjacentSorter"),
+        ('"b" "a" "b" "c" "c"', [1, 2, 4], "AdjacentSorter"),
+        ('7 "7" 7 8', [2, 1, 3], "KeptSorter"),
+        ('"a" null "" null', [0, 3, 2], "KeptSorter"),
+        ('"a" - - "a"', [3, 2, 1], "KeptSorter"),
+    ],
+)
+def test_json_ids_that_tie_need_not_repeat(uniq, monkeypatch, ids, kept, sorter):
+    merge, used = groups.EntrySorter.merge, set()
+
+    def watched(self, runs, final):
+        used.add(type(self).__name__)
+        return merge(self, runs, final)
+
+    monkeypatch.setattr(groups.EntrySorter, "merge", watched)
+    text = "".join(f'{{"n": {n}, "id": {id}}}\n' for n, id in enumerate(ids.split()))
+    options = {"by": ["id", "n:desc"], "unique_by": "id"}
+    lines = uniq(text.replace(', "id": -}', "}"), "t.jsonl", call=shuttle.sort, **options)
+    assert [json.loads(line)["n"] for line in lines.splitlines()] == kept
+    assert used == {sorter}
+
+
 @needs_gnu_sort
 @pytest.mark.parametrize(
     "flags", ["", "-r", "-k1b,1 -k2,2nr", "-r -k1b,1", "-k2,2nr", "-s -k2,2n", "-r -k3"]

@@ -49,6 +49,7 @@ class Format(ABC):
     """
 
     rewrites_records: ClassVar[bool] = False  # so the output's size is not that of its records
+    marks_strings: ClassVar[bool] = False  # a group's key ends with 1 for a string, and else 0
 
     descending: bool
     unique: bool

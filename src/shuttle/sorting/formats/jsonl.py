@@ -55,6 +55,8 @@ class JsonLines(Table):
     then the inputs' names, by which lines that lack a key stay apart and in order.
     """
 
+    marks_strings = True
+
     ending: bytes
     known: tuple[str, ...]
     file: str

@@ -295,20 +295,24 @@ def _as_integer(data: Bytes, start: int, span: int, out: Bytes) -> int:
 
 
 @kernel
-def rank_first(entries: Entries, has_cells: bool, spare: Bytes) -> bool:
+def rank_first(entries: Entries, has_cells: bool, has_marks: bool, spare: Bytes) -> bool:
     """Make each entry's key its rank, and then the length of that part which tells its group.
 
     False, with the entries spoilt, unless each rank starts with its group's key. Where entries
     are a table's rows and so `has_cells`, it may start with that cell's key as an integer instead.
+    With `has_marks` (see `Format.marks_strings`), those integers are numbers and the rest strings.
     """
     data, table = entries.data, entries.table
     for row in range(entries.total):
         start, span, key = field(table, row, START), field(table, row, SPAN), field(table, row, KEY)
-        rank, length = start + span, span
-        if not 0 < span <= LONGEST_PREFIX:
+        rank, length = start + span, span - has_marks
+        if not 0 < length <= LONGEST_PREFIX:
             return False
-        if shared_length(data, start, data, rank, min(span, key - span)) < span:
-            length = _as_integer(data, start, span, spare) if has_cells else 0
+        is_same = shared_length(data, start, data, rank, min(length, key - span)) == length
+        if has_marks and get(data, rank - 1) != is_same:
+            return False
+        if not is_same:
+            length = _as_integer(data, start, length, spare) if has_cells else 0
             if not length or shared_length(spare, 0, data, rank, min(length, key - span)) < length:
                 return False
         # The rank moves back a byte, to make room for the length.

@@ -165,9 +165,10 @@ class AdjacentSorter(EntrySorter):
         return sorter
 
     def _entries(self, chunk: Iterable[Loaded], index: int, scratch: Scratch) -> Iterator[Entries]:
+        has_cells = self.format.framing.is_table
         spare = scratch.take("integer key", 2 * kernels.LONGEST_PREFIX, np.uint8)
         for entries in entries_of(self.format, chunk, scratch, LARGE_BATCH):
-            if not kernels.rank_first(entries, self.format.framing.is_table, spare):
+            if not kernels.rank_first(entries, has_cells, self.format.marks_strings, spare):
                 raise UnfitError
             yield entries._replace(descending=False)
 
