@@ -4,10 +4,11 @@ import itertools
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
-from shuttle import storage
+from shuttle import cancel, storage
 from shuttle.errors import StoreError
 from shuttle.storage import AccessError, Location, claims
 from shuttle.storage.replacing import old_files
@@ -148,7 +149,13 @@ def test_a_run_that_began_amid_a_swap_waits_for_it(request, monkeypatch, store):
     fill(folder := Location.parse(request.getfixturevalue(f"{store}_url")) / "out", OLD)
     first, receipts = staged(folder, NEW)
     waits, remove, second = threading.Event(), folder.store.remove, []
-    monkeypatch.setattr(claims.cancel, "sleep", lambda _: waits.set())
+    is_done = threading.Event()
+
+    def sleep(_):
+        waits.set()
+        assert is_done.wait(PATIENCE)
+
+    monkeypatch.setattr(claims, "cancel", SimpleNamespace(sleep=sleep, shielded=cancel.shielded))
 
     def interrupted(file):
         if file.name == "part-00000.csv" and file.parent.name == "a=2" and not second:
@@ -160,6 +167,7 @@ def test_a_run_that_began_amid_a_swap_waits_for_it(request, monkeypatch, store):
     with ThreadPoolExecutor(1) as pool:
         monkeypatch.setattr(folder.store, "remove", interrupted)
         first.publish(receipts)
+        is_done.set()
         with pytest.raises(AccessError, match="changed meanwhile"):
             second[0].result(PATIENCE)
     assert data(folder) == list(NEW.values())
