@@ -179,3 +179,19 @@ def test_our_own_join_gives_what_pandas_gives(seed):
     )
     expected = expected.sort_values("n", kind="stable", ignore_index=True).drop(columns="n")
     pd.testing.assert_frame_equal(join_on_integers(left, right, options, keys), expected)
+
+
+@pytest.mark.parametrize("how", ["inner", "left"])
+@pytest.mark.parametrize(("on", "rights"), [(["a"], None), (["a"], 900), (["a", "b"], 30_000)])
+def test_our_own_join_of_many_rows_gives_what_pandas_gives(how, on, rights):
+    draw = np.random.default_rng(0).integers
+    left = pd.DataFrame({"a": draw(-400, 400, 12_000), "b": draw(0, 40, 12_000, "u1"), "x": "x"})
+    keys = np.arange(-400, 400) if rights is None else draw(-300, 500, rights)
+    right = pd.DataFrame({"a": keys, "b": draw(0, 40, len(keys), "u1"), "y": range(len(keys))})
+    options = {"how": how, "indicator": False, "suffixes": ("_x", "_y")}
+    before, joined = left.copy(), join_on_integers(left, right, options, (on, on))
+    expected = left.merge(right, how="left", on=on)  # which always keeps the left's order
+    if how == "inner":
+        expected = expected.dropna().astype(left.merge(right, on=on).dtypes).reset_index(drop=True)
+    pd.testing.assert_frame_equal(joined, expected)
+    pd.testing.assert_frame_equal(left, before)

@@ -16,7 +16,7 @@ from shuttle.sizes import KIB, MIB
 # A piece should stay in the cache while it is scattered, checksummed and written; but each piece
 # adds a block to every partition, and small blocks are slow to read.
 _PIECE = 8 * MIB
-_SMALLEST_BLOCK = 128 * KIB
+_SMALLEST_BLOCK = 32 * KIB
 _LARGEST_PIECE = 64 * MIB
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from shuttle._dask.expressions import concat
 from shuttle.dataframe import kernels
 from shuttle.dataframe.kernels import WORD, Array
 from shuttle.kernels.jit import Words
@@ -59,6 +60,22 @@ def frame_of(arrays: list[Any], index: Any, labels: Any) -> Any:
     frame = pd.DataFrame(dict(enumerate(columns)), rows, copy=False)
     frame.index, frame.columns = index, labels
     return frame
+
+
+def concat_rows(frames: list[Any], keep_index: bool) -> Any:
+    """Dask's `concat` of frames that have the same columns."""
+    first, dtypes = frames[0], list(frames[0].dtypes)
+    if len(frames) == 1:
+        return first
+    alike = all(type(each) is pd.DataFrame and list(each.dtypes) == dtypes for each in frames)
+    if keep_index or not alike or not all(map(is_plain, dtypes)):
+        return concat(frames, not keep_index)
+    rows = sum(map(len, frames))
+    arrays = [
+        np.concatenate([column.to_numpy() for _, column in parts], out=empty(rows, dtype))
+        for dtype, *parts in zip(dtypes, *(each.items() for each in frames), strict=True)
+    ]
+    return frame_of(arrays, pd.RangeIndex(rows), first.columns.copy()).__finalize__(first)
 
 
 def take_rows(frame: Any, rows: Words, keep_index: bool = True) -> Any:

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from shuttle._dask.expressions import concat
 from shuttle.dataframe import buffers, hashing, kernels
 from shuttle.dataframe.exchange import FrameReader, FrameWriter, with_notes
 from shuttle.dataframe.kernels import Places
@@ -266,7 +265,7 @@ def read(left: BarrierResult, right: BarrierResult, partition: int, task: FrameJ
     pieces = [piece for piece in pieces if len(piece)] or pieces[:1]
     by_index = task.options["left_index"] or task.options["right_index"]
     numbered = not by_index and task.meta.index.names == [None]
-    return pieces[0] if len(pieces) == 1 else concat(pieces, numbered)
+    return buffers.concat_rows(pieces, not numbered)
 
 
 def _join(task: FrameJoin, frames: tuple[Any, Any]) -> Any:

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shuttle.kernels.intrinsics import choose, copy, get, plus, put, shift_right, times
+from shuttle.kernels.intrinsics import choose, copy, get, plus, prefetch, put, shift_right, times
 from shuttle.kernels.jit import Bytes, Words, inline, kernel
 
 Array = NDArray[Any]
@@ -24,7 +24,8 @@ HEADER = 2 * WORD
 HASHED_AT_ONCE = 1 << 14
 
 _NAN, _INFINITY, _MAGNITUDE = 0x7FF8 << 48, 0x7FF0 << 48, (1 << 63) - 1
-_GOLDEN = 0x9E3779B97F4A7C15
+_GOLDEN = 0x9E3779B97F4A7C15 - (1 << 64)
+_AHEAD = 12  # rows
 
 
 def frozen(array: Array) -> Array:
@@ -178,65 +179,81 @@ def rows_with_bits(hashes: Array, bits: Words, found: Words) -> int:
     return count
 
 
-@inline
-def _slot(keys: Array, row: int, held: Array, table: Places) -> int:
-    """Where `table` has the row of `held` that equals this one, or else where it would go."""
-    hashed = np.uint64(0)
+@kernel
+def hash_words(keys: Array, found: Places) -> None:
+    """A hash of each row of the int64 `keys[column, row]`, for a table of `index_keys`."""
     for column in range(keys.shape[0]):
-        hashed = (hashed ^ np.uint64(keys[column, np.uint64(row)])) * np.uint64(_GOLDEN)
-        hashed = (hashed ^ hashed >> np.uint64(32)) * np.uint64(_GOLDEN)
-    slot: int = shift_right(hashed, 32) & len(table) - 1
+        for row in range(keys.shape[1]):
+            before, word = get(found, row) if column else 0, keys[column, row]
+            hashed = times(times(before, _GOLDEN) ^ word, _GOLDEN)
+            put(found, row, shift_right(times(hashed ^ shift_right(hashed, 32), _GOLDEN), 32))
+
+
+@inline
+def _rest_is_equal(keys: Array, row: int, held: Array, other: int) -> bool:
+    for column in range(1, keys.shape[0]):
+        if get(keys, column * keys.shape[1] + row) != get(held, column * held.shape[1] + other):
+            return False
+    return True
+
+
+@inline
+def _slot(keys: Array, hashes: Places, row: int, held: Array, table: Places) -> int:
+    """Where `table` has the row of `held` that equals this one, or else where it would go."""
+    mask, last = len(table) - 1, len(hashes) - 1
+    # A large table is not in the cache, so ask early for what later rows will need.
+    prefetch(table, get(hashes, min(row + 2 * _AHEAD, last)) & mask)
+    prefetch(held, get(table, get(hashes, min(row + _AHEAD, last)) & mask))
+    slot: int = get(hashes, row) & mask
     while get(table, slot) >= 0:
-        other, differs = get(table, slot), 0
-        for column in range(keys.shape[0]):
-            differs |= keys[column, np.uint64(row)] ^ held[column, np.uint64(other)]
-        if not differs:
+        other = get(table, slot)
+        if get(keys, row) == get(held, other) and _rest_is_equal(keys, row, held, other):
             break
-        slot = slot + 1 & len(table) - 1
+        slot = slot + 1 & mask
     return slot
 
 
 @kernel
-def index_keys(keys: Array, table: Places, later: Places, counts: Places) -> None:
-    """Fill a hash table of -1s with the first row of each of the int64 `keys[column, row]`.
+def index_keys(keys: Array, hashes: Places, table: Places, earlier: Places, counts: Places) -> None:
+    """Fill a hash table of -1s with the last row of each of the int64 `keys[column, row]`.
 
-    `later[row]` becomes the next row with the same key, and `counts[row]` how many such rows
-    there are from this one on.
+    `earlier[row]` becomes the row before with the same key, and `counts[row]` how many such rows
+    there are up to this one.
     """
-    for row in range(keys.shape[1] - 1, -1, -1):
-        slot = _slot(keys, row, keys, table)
-        next = get(table, slot)
-        put(later, row, next)
-        put(counts, row, 1 if next < 0 else get(counts, next) + 1)
+    for row in range(keys.shape[1]):
+        slot = _slot(keys, hashes, row, keys, table)
+        before = get(table, slot)
+        put(earlier, row, before)
+        put(counts, row, 1 if before < 0 else get(counts, before) + 1)
         put(table, slot, row)
 
 
 @kernel
 def find_keys(
-    keys: Array, held: Array, table: Places, keep_all: bool, rows: Words, found: Words
+    keys: Array, hashes: Places, held: Array, table: Places, keep: bool, rows: Words, found: Words
 ) -> int:
     """Lists the `rows` of `keys` that equal one of `held`, which `table` indexes, and counts them.
 
-    `found` has the first such for each. With `keep_all` the others are listed too, with -1.
+    `found` has the last such for each. With `keep` the others are listed too, with -1.
     """
     count = 0
     for row in range(keys.shape[1]):
-        first = get(table, _slot(keys, row, held, table))
+        last = get(table, _slot(keys, hashes, row, held, table))
         put(rows, count, row)
-        put(found, count, first)
-        count += keep_all | (first >= 0)
+        put(found, count, last)
+        count += keep | (last >= 0)
     return count
 
 
 @kernel
-def list_partners(firsts: Words, later: Places, found: Words) -> None:
-    """Each of `firsts`, followed by the later rows with its key. A -1 stands for itself."""
-    at = 0
-    for row in range(len(firsts)):
-        partner = get(firsts, row)
+def list_partners(lasts: Words, earlier: Places, found: Words) -> None:
+    """Each of `lasts`, after the earlier rows with its key. A -1 stands for itself."""
+    at = len(found)
+    for row in range(len(lasts) - 1, -1, -1):
+        partner = get(lasts, row)
+        at -= 1
         put(found, at, partner)
-        at += 1
-        while partner >= 0 and get(later, partner) >= 0:
-            partner = get(later, partner)
+        while partner >= 0 and get(earlier, partner) >= 0:
+            partner = get(earlier, partner)
+            at -= 1
             put(found, at, partner)
-            at += 1

@@ -128,17 +128,23 @@ def _partners(left: kernels.Array, right: kernels.Array, how: str) -> tuple[Word
     slots = max(2 << right.shape[1].bit_length(), min(1 << left.shape[1].bit_length(), _FEW_SLOTS))
     table = buffers.empty(slots, np.int32)
     table[:] = -1
-    later, counts = (buffers.empty(right.shape[1], np.int32) for _ in range(2))
-    kernels.index_keys(right, table, later, counts)
-    rows, firsts = (buffers.empty(left.shape[1], np.int64) for _ in range(2))
-    count = kernels.find_keys(left, right, table, how == "left", rows, firsts)
-    rows, firsts = rows[:count], firsts[:count]
-    if how == "leftsemi" or later.max() < 0:
-        return rows, firsts
-    times = np.where(firsts < 0, 1, counts[firsts])
+    earlier, counts = (buffers.empty(right.shape[1], np.int32) for _ in range(2))
+    kernels.index_keys(right, _hashes(right), table, earlier, counts)
+    rows, lasts = (buffers.empty(left.shape[1], np.int64) for _ in range(2))
+    count = kernels.find_keys(left, _hashes(left), right, table, how == "left", rows, lasts)
+    rows, lasts = rows[:count], lasts[:count]
+    if how == "leftsemi" or earlier.max() < 0:
+        return rows, lasts
+    times = np.where(lasts < 0, 1, counts[lasts])
     partners = buffers.empty(times.sum(), np.int64)
-    kernels.list_partners(firsts, later, partners)
+    kernels.list_partners(lasts, earlier, partners)
     return np.repeat(rows, times), partners
+
+
+def _hashes(keys: kernels.Array) -> kernels.Places:
+    found = buffers.empty(keys.shape[1], np.int32)
+    kernels.hash_words(keys, found)
+    return found
 
 
 def merge_frames(left: Any, right: Any, options: dict[str, Any], keys: Keys) -> Any:

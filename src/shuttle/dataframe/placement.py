@@ -42,7 +42,9 @@ def hash_keys(frame: Any, keys: Any, name: str, partitions: int, likes: Any, by_
     """`frame` with a column `name` of partition numbers. `likes` has a type for each key."""
     hashes = hashing.hash_rows(key_columns(frame, keys, by_index), likes)
     places = hashing.partitions_of(hashes, partitions)
-    return (frame.to_frame() if frame.ndim == 1 else frame).assign(**{name: places})
+    frame = frame.to_frame() if frame.ndim == 1 else frame.copy(deep=False)
+    frame[name] = pd.Series(places, frame.index, copy=False)
+    return frame
 
 
 def search_keys(
