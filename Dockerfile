@@ -13,7 +13,7 @@ RUN pip install '/opt/shuttle[dataframe,hdfs,zookeeper]' 'bokeh>=3.1' 'jupyterla
 
 # Kernels are cached for the CPU that builds. For other hosts, build and run with this as "generic".
 ARG NUMBA_CPU_NAME
-# Numba ignores a cache that it cannot write, so this one is open to whichever user runs.
+# Open to whichever user runs, so that kernels for another CPU are compiled once in a container.
 RUN shuttle compile && chmod -R a+rwX "$NUMBA_CACHE_DIR"
 
 ARG UID=1000

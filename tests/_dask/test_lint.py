@@ -32,7 +32,7 @@ INNER_MODULES = (
 )
 # Dask has these too, but pandas and the standard library document them for their own objects.
 OF_OTHERS = {"_constructor", "_replace", "_asdict", "_fields"}
-OF_OTHERS_IN = {"failover/zookeeper.py": {"_connect"}, "kernels/jit.py": {"_cache"}}  # kazoo, Numba
+OF_OTHERS_IN = {"failover/zookeeper.py": {"_connect"}}  # kazoo
 ONLY_IN_PLUGIN = {"SchedulerPlugin", "WorkerPlugin", "add_plugin", "register_plugin"}
 
 

@@ -51,13 +51,20 @@ def test_a_change_to_a_helper_in_another_file_compiles_its_kernels_again(tmp_pat
         f"{imports}from shuttle.kernels.helper import value\n@kernel\ndef call(): return value()\n"
     )
 
-    def result(value):
-        (folder / "helper.py").write_text(f"{imports}@inline\ndef value(): return {value}\n")
-        code = "from shuttle.kernels.caller import call; print(call())"
+    def helper(value):
+        return f"{imports}@inline\ndef value(): return {value}\n"
+
+    def result(value, upgrade=None):
+        (folder / "helper.py").write_text(helper(value))
+        edit = f"open('shuttle/kernels/helper.py', 'w').write({helper(upgrade or value)!r})"
+        code = f"from shuttle.kernels.caller import call; {edit}; print(call())"
         done = subprocess.run([sys.executable, "-Bc", code], cwd=tmp_path, capture_output=True)
         return int(done.stdout), b"compiling kernels" in done.stderr
 
-    assert [result(1), result(1), result(2)] == [(1, True), (1, False), (2, True)]
+    assert [result(1), result(1)] == [(1, True), (1, False)]
+    # A process that outlives an upgrade must not leave its old code for the new version.
+    assert result(1, upgrade=2)[0] == 1
+    assert result(2) == (2, True)
 
 
 def test_the_cache_is_keyed_on_every_file_that_has_kernels():

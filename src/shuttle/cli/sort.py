@@ -199,7 +199,7 @@ def run(
     if not options.get("check"):
         reporting.check_apart_from(output or "-")
 
-    # Imported late, so that help and mistakes in flags need not wait for Numba.
+    # Imported late, so that help and mistakes in flags need not wait for NumPy.
     from shuttle.sorting import api
 
     inputs = inputs or (("-",) if options["files0_from"] is None else ())

@@ -51,10 +51,16 @@ def name(function: Callable[..., Any], kinds: tuple[Any, ...]) -> str:
     return f"{function.__module__}.{function.__qualname__}.{digest}"
 
 
+def _sources() -> str:
+    files = (file for pattern in SOURCES for file in sorted(_PACKAGE.glob(pattern)))
+    return xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
+
+
+_IMPORTED_SOURCES = _sources()  # now, as shuttle may be upgraded while a worker runs
+
+
 @functools.cache
 def _build() -> str:
-    files = (file for pattern in SOURCES for file in sorted(_PACKAGE.glob(pattern)))
-    sources = xxhash.xxh3_64_hexdigest(b"".join(file.read_bytes() for file in files))
     options = {option: os.environ.get(f"NUMBA_{option}") for option in _OPTIONS}
     processor = llvm.get_process_triple()
     if options["CPU_NAME"] != "generic":
@@ -62,7 +68,8 @@ def _build() -> str:
         with contextlib.suppress(RuntimeError):  # LLVM cannot tell them on every system
             processor += llvm.get_host_cpu_features().flatten()
     # Each release of Numba has its own llvmlite. Kernels read arrays past Python's own header.
-    return f"{sources} {options} {processor} {llvmlite.__version__} {object.__basicsize__}"
+    versions = f"{llvmlite.__version__} {object.__basicsize__}"
+    return f"{_IMPORTED_SOURCES} {options} {processor} {versions}"
 
 
 def _folders() -> list[Path]:
@@ -99,7 +106,8 @@ def write(name: str, code: Code) -> None:
     content = json.dumps(code[:-1]).encode() + b"\n" + code.object_file
     if folder := writable_folder():
         with contextlib.suppress(OSError):  # a full disk must not stop the job itself
-            (folder / name).write_bytes(_digest(content) + b"\n" + content)
+            if _sources() == _IMPORTED_SOURCES:  # or the code may be of either version
+                (folder / name).write_bytes(_digest(content) + b"\n" + content)
 
 
 def _digest(content: bytes) -> bytes:
