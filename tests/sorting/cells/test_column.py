@@ -129,7 +129,7 @@ def test_the_note_on_a_column_of_text_gives_the_key_for_numbers(column):
     [
         "12:00 AM|9am|9:05|9:05:00.5|10:00:00|12:30 pm|1:15 PM|1:16 p.m.|25:10:00|100:00:00",
         "3:20|12:01|45:10",
-        "Thu Dec 31 23:00:00 PST 2026|Fri Jan  1 07:30:00 UTC 2027|Fri Jan  1 09:00:00 CET 2027",
+        "Fri Jan  1 02:00:00 EST 2027|Fri Jan  1 07:30:00 UTC 2027|Fri Jan  1 09:00:00 CET 2027",
         "Thu Dec 31 11:00:00 PM +03 2026|Sat Jan  2 01:54:38 2027|Mon Feb 1 01:00:00 2027 +0100",
         "Thu 31 Dec 2026 11:00:00 PM EST|Sat  2 Jan 01:54:38 GMT 2027",
         "Jan  2 01:54:38|Jan 10 00:00:00|Feb 29 23:00:00|Dec 31 01:00:00",
@@ -192,6 +192,7 @@ def test_a_number_with_a_flag_stops_the_sort_until_the_key_says_how(column, cell
                 "2026-01-01 09:00 CST|2026-01-01T10:00:00Z",
             ],
         ),
+        ("9:00 PST|8:00 GMT", "k", "called PST", ["8:00 GMT|9:00 PST"] * 2),  # as in Manila
         ("9:00 IST|8:00 GMT", "k", "called IST", ["9:00 IST|8:00 GMT", "8:00 GMT|9:00 IST"]),
         ("45:10|9:03:20", "k", "minutes and seconds", ["9:03:20|45:10", "45:10|9:03:20"]),
         (

@@ -55,7 +55,15 @@ class CellKind(IntEnum):
 
 
 # Names that several zones share, each with the name of the same zone's other season, if it has one.
-DOUBTFUL_ZONES = {"CST": "CDT", "AST": "ADT", "BST": "GMT", "IST": "", "GST": "", "SST": ""}
+DOUBTFUL_ZONES = {
+    "CST": "CDT",
+    "PST": "PDT",
+    "AST": "ADT",
+    "BST": "GMT",
+    "IST": "",
+    "GST": "",
+    "SST": "",
+}
 
 
 class Example(NamedTuple):
