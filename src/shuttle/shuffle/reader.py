@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -25,7 +26,7 @@ RunChoice = Callable[[NDArray[np.int64], NDArray[np.int64]], NDArray[np.bool_]]
 """Given the map and the run of each block, it says which to read."""
 
 _FIELDS = ["segment", "offset", "length", "checksum", "codec"]
-_empty = partial(np.empty, dtype=np.uint8)
+_empty: Callable[..., Any] = partial(np.empty, dtype=np.uint8)
 
 
 @dataclass(frozen=True)
