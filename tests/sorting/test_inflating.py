@@ -74,3 +74,12 @@ def test_damage_is_an_error_unless_it_changes_nothing():
             assert "outside an array" not in str(error)
             refused += 1
     assert refused > 900
+
+
+@pytest.mark.parametrize("code", ["11000110", "11000111", "0000001" + "11110", "0000001" + "11111"])
+def test_a_fixed_code_that_stands_for_nothing_is_an_error(code):
+    """The bits of a length's code would also do as a distance, after this many literals."""
+    bits = "110" + "10010001" * 9000 + code
+    file = gzip.compress(b"")[:10] + int(bits[::-1], 2).to_bytes(9100, "little")
+    with pytest.raises(InputError, match="stands for nothing"):
+        unpacked(file, 1 << 20)

@@ -142,7 +142,7 @@ def _long_entry(ranks: Offsets, bits: int) -> int:
     for length in range(1, _LONGEST + 1):
         word = 2 * word + (bits >> length - 1 & 1)
         if word < get(ranks, length):
-            return int(get(ranks, rank + word))
+            return int(get(ranks, rank + word) & 0xFFFFFFFF)  # less its place in the table
         rank, word = rank + get(ranks, length), word - get(ranks, length)
     return 0
 
