@@ -47,7 +47,8 @@ _HEADER_ROOM = 40
 # A page is "skimmed" if it is written as Snappy with no search, which takes a fifth of the time.
 _MOST_SKIMMED = 16  # pages, after which the search is tried again to see what it gains
 _SEARCHED = 32 * KIB  # of a large page, to see that
-_PAGE_GROWTH, _FILE_GROWTH = 1.25, 0.04  # the most that skimming may cost
+# The most that skimming may add. For each byte that it adds, it saves the most time on text.
+_TEXT_GROWTH, _NUMBERS_GROWTH, _FILE_GROWTH = 0.25, 0.05, 0.04
 _LEAST_SKIMMED = 4 * KIB
 _SEEN = 4096  # numbers in the hash table of a skimmed page
 _PROBE = 2048  # values, of which some must repeat for a dictionary to be tried
@@ -270,7 +271,8 @@ class PageWriter:
             self._ratio = compressor.ratio(page) if is_large else 0
             self._skimmed_ratio = self._age = 0
         usual = self._ratio * size
-        most = min(_PAGE_GROWTH * usual, usual + _FILE_GROWTH * usual + compressor.spare)
+        growth = _TEXT_GROWTH if page.body.ndim > 1 else _NUMBERS_GROWTH
+        most = usual + min(growth * usual, _FILE_GROWTH * usual + compressor.spare)
         if self._skimmed_ratio * size < most:
             stored = compressor.skim(page)
             self._skimmed_ratio = stored / size
