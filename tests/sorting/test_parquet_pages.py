@@ -224,6 +224,7 @@ def test_snappy_is_as_small_where_its_search_is_left_out(path, monkeypatch):
     columns = {f"{bits} bits": rng.integers(0, 2**bits, rows) for bits in (20, 24, 31, 60)}
     columns["negative"] = pa.array(-1 - columns["24 bits"], mask=rng.random(rows) < 0.1)
     columns["grows"] = columns["60 bits"] >> np.repeat([40, 37, 30, 2, 40], rows // 5)
+    columns["in order"] = np.cumsum(rng.integers(0, 2, rows) << rng.integers(0, 18, rows))
     table, theirs, searched = pa.table(columns), io.BytesIO(), []
     compress = page_writer.PageCompressor.compress
     monkeypatch.setattr(
@@ -233,7 +234,7 @@ def test_snappy_is_as_small_where_its_search_is_left_out(path, monkeypatch):
     assert pq.read_table(path) == table == duckdb.read_parquet(str(path)).to_arrow_table()
     pq.write_table(table, theirs, use_dictionary=False)
     assert path.stat().st_size < 1.05 * len(theirs.getvalue())
-    assert len(searched) < 15  # of 30 pages
+    assert len(searched) < 15  # of 21 pages, and dictionaries
 
 
 def test_strings_are_written_as_snappy_with_no_search(path, monkeypatch):
@@ -243,6 +244,7 @@ def test_strings_are_written_as_snappy_with_no_search(path, monkeypatch):
         "any length": lambda: rng.randbytes(rng.choice([0, 1, 2, 56, 57, 60, 61, 64, 65, 300])),
         "long start": lambda: b"x" * 70 + rng.randbytes(rng.randrange(4)),
         "far apart": lambda: rng.randbytes(70_000 if rng.random() < 0.002 else 9),
+        "one length": lambda: rng.randbytes(300),
         "nulls": lambda: None if rng.random() < 0.3 else b"k" + rng.randbytes(20),
     }
     table = pa.table({name: [text() for _ in range(9000)] for name, text in texts.items()})

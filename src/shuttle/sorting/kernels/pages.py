@@ -11,6 +11,7 @@ from shuttle.kernels.intrinsics import (
     choose,
     copy,
     get,
+    leading_zeros,
     load4,
     load8,
     prefetch,
@@ -384,8 +385,8 @@ def snappy_integers(values: Bytes, width: int, seen: Offsets, out: Bytes, positi
     """Write all but the first of some integers as Snappy, with no search. Returns where they end.
 
     They have 8 bytes each, and differ only in their `width` low bytes, 2 to 4. Each becomes a
-    literal, and a copy of its high bytes. `seen` is room for the last place of each value of the
-    highest byte that differs, as that one may be copied too.
+    literal, and a copy of the high bytes that it shares with the one before. `seen` is room for the
+    last place of each value of the highest byte that differs, as that one may be copied too.
     """
     for byte in range(256):
         put(seen, byte, -_NEAR)
@@ -395,6 +396,8 @@ def snappy_integers(values: Bytes, width: int, seen: Offsets, out: Bytes, positi
         is_near = at - get(seen, byte) < _NEAR
         distance, literal = choose(is_near, at - get(seen, byte), 8), width - is_near
         put(seen, byte, at)
+        changed = 71 - leading_zeros(value ^ load8(values, at - 8) | 1) >> 3  # few, if in order
+        distance, literal = choose(changed < literal, 8, distance), min(changed, literal)
         tag = 1 | 4 - literal << 2 | distance >> 8 << 5 | (distance & 0xFF) << 8
         store8(out, position, literal - 1 << 2 | value << 8)
         store4(out, position + 1 + literal, tag)
@@ -422,23 +425,33 @@ def snappy_text(spans: Offsets, depth: int, seen: Offsets, out: Bytes, position:
     """
     for slot in range(1, len(seen), 2):
         put(seen, slot, -1)
-    place = 0
+    place, last = 0, -1
     for i in range(0, len(spans), 2):
         address, length = get(spans, i), get(spans, i + 1)
         text = bytes_at(address, length + 8)
         after = load4(text, depth) & (1 << 8 * min(length - depth, 2)) - 1
         slot = 2 * (shift_right(_mixed(after | length << 16), 32) * len(seen) >> 33)
         other, distance = get(seen, slot), (place | length << 32) - get(seen, slot + 1)
-        if get(seen, slot + 1) >> 32 == length and distance < _FAR:
+        shared = 0
+        if (get(seen, slot + 1) >> 32 == length) & (distance < _FAR):
             most = min(length, _LONGEST_COPY - 4)
             shared = shared_length(text, 0, bytes_at(other, length + 8), 0, most)
-            store4(out, position, 2 | shared + 3 << 2 | distance << 8)
-            position = _literal_tag(out, position + 3, length - shared)
+        elif length == last < _FAR - 4:
+            distance = 4 + length
         else:
-            shared, position = 0, _literal_tag(out, position, 4 + length) + 4
+            distance = 0
+        if distance:
+            # With nothing more alike, the length alone has a shorter copy from the last string.
+            is_short = (shared < 2) & (length == last) & (length < _NEAR - 4)
+            shared, short = choose(is_short, 0, shared), 1 | (4 + length) >> 8 << 5
+            short |= (4 + length & 0xFF) << 8
+            store4(out, position, choose(is_short, short, 2 | shared + 3 << 2 | distance << 8))
+            position = _literal_tag(out, position + 3 - is_short, length - shared)
+        else:
+            position = _literal_tag(out, position, 4 + length) + 4
             store4(out, position - 4, length)
         put(seen, slot, address)
         put(seen, slot + 1, place | length << 32)
         copy_text(out, position, address + shared, length - shared)
-        position, place = position + length - shared, place + 4 + length
+        position, place, last = position + length - shared, place + 4 + length, length
     return position

@@ -48,7 +48,7 @@ _HEADER_ROOM = 40
 _MOST_SKIMMED = 16  # pages, after which the search is tried again to see what it gains
 _SEARCHED = 32 * KIB  # of a large page, to see that
 # The most that skimming may add. For each byte that it adds, it saves the most time on text.
-_TEXT_GROWTH, _NUMBERS_GROWTH, _FILE_GROWTH = 0.25, 0.05, 0.04
+_TEXT_GROWTH, _NUMBERS_GROWTH, _FILE_GROWTH = 0.25, 0.1, 0.04
 _LEAST_SKIMMED = 4 * KIB
 _SEEN = 4096  # numbers in the hash table of a skimmed page
 _PROBE = 2048  # values, of which some must repeat for a dictionary to be tried
