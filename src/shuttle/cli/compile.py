@@ -113,5 +113,6 @@ def _parquet(path: Path) -> Path:
     import pyarrow.parquet as pq
 
     names = ["b", "a", None] * 24_000  # enough for several pages
-    pq.write_table(pa.table({"name": names, "amount": range(len(names))}), path)
+    rows = range(len(names))
+    pq.write_table(pa.table({"name": names, "amount": rows, "text": list(map(str, rows))}), path)
     return path

@@ -195,10 +195,22 @@ class Footer:
         ]
         return self._edited(edits, 0, self._end)
 
+    def ending(self, groups: Sequence[bytes], rows: int) -> bytes:
+        """What ends a file of these row groups. Many columns make it large, so it is one copy."""
+        empty = Footer(self.with_groups([], rows))
+        start, end = empty._list[:2]
+        pieces: list[bytes | bytearray] = [
+            empty._text[:start],
+            _list_header(STRUCT, len(groups)),
+            *groups,
+            empty._text[end:],
+        ]
+        return b"".join([*pieces, sum(map(len, pieces)).to_bytes(4, "little"), MAGIC])
+
     def only(self, *groups: int) -> bytes:
         """A file with no data, whose footer has only these row groups, but counts all rows."""
         kept = [bytes(self._text[slice(*self._groups[each, 0, :2])]) for each in groups]
-        return MAGIC + ending(self.with_groups(kept, self._total[VALUE]))
+        return MAGIC + self.ending(kept, self._total[VALUE])
 
     def retyped(
         self, logical: Mapping[int, bytes], utc: Mapping[int, bool], writer: str
@@ -245,11 +257,7 @@ def joined_footer(parts: Sequence[WrittenPart]) -> bytes:
             groups.append(footer.moved_group(index, offset, len(groups)))
             rows += count
         offset += part.size
-    return ending(Footer(parts[0].footer).with_groups(groups, rows))
-
-
-def ending(footer: bytes) -> bytes:
-    return b"".join([footer, len(footer).to_bytes(4, "little"), MAGIC])
+    return Footer(parts[0].footer).ending(groups, rows)
 
 
 def footer_of(file: bytes | memoryview) -> Footer:
@@ -274,6 +282,8 @@ def binary(value: bytes) -> bytes:
 
 
 def items(kind: int, encoded: Sequence[bytes]) -> bytes:
-    count = len(encoded)
-    header = bytes([count << 4 | kind]) if count < 15 else bytes([0xF0 | kind]) + varint(count)
-    return b"".join([header, *encoded])
+    return b"".join([_list_header(kind, len(encoded)), *encoded])
+
+
+def _list_header(kind: int, count: int) -> bytes:
+    return bytes([count << 4 | kind]) if count < 15 else bytes([0xF0 | kind]) + varint(count)

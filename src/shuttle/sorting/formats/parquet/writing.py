@@ -135,12 +135,12 @@ class FileWriter:
                 offset, description = yield from group
                 described.append(description)
                 total += rows
-        # The first part's footer gives the schema to the whole file.
-        whole = (self._footer if first else Footer(footer.NO_SCHEMA)).with_groups(described, total)
         if first and last:
-            yield footer.ending(whole)
+            yield self._footer.ending(described, total)
             return None
-        return WrittenPart(offset - len(MAGIC), whole)
+        # The first part's footer gives the schema to the whole file.
+        own = self._footer if first else Footer(footer.NO_SCHEMA)
+        return WrittenPart(offset - len(MAGIC), own.with_groups(described, total))
 
     @functools.cached_property
     def flat(self) -> dict[int, FlatColumn]:
