@@ -369,11 +369,8 @@ def test_what_one_group_may_read_is_not_opened_to_another(preserve, is_member, m
     def refuse(*_):
         raise PermissionError
 
-    others = {*os.getgroups(), *[4321] * (os.geteuid() == 0)} - {os.getegid()}
-    if not others:
-        pytest.skip("this user has one group")
     fill("src", {"small": b"1", "large": BIG, "folder/f": b"2"})
-    modes, group = {"small": 0o640, "large": 0o640, "folder": 0o750}, min(others)
+    modes, group = {"small": 0o640, "large": 0o640, "folder": 0o750}, another_group()
     for name, bits in modes.items():
         os.chown(f"src/{name}", -1, group)
         os.chmod(f"src/{name}", bits)
@@ -383,6 +380,28 @@ def test_what_one_group_may_read_is_not_opened_to_another(preserve, is_member, m
     for name, bits in modes.items():
         expected = (group, bits) if is_member else (os.getegid(), bits & 0o700)
         assert (os.stat(f"out/{name}").st_gid, mode(f"out/{name}") & ~0o020) == expected
+
+
+def another_group():
+    others = {*os.getgroups(), *[4321] * (os.geteuid() == 0)} - {os.getegid()}
+    return min(others) if others else pytest.skip("this user has one group")
+
+
+@pytest.mark.parametrize(("preserve", "bits"), [((), 0o755), ((), 0o750), ("mode", 0o750)])
+def test_a_folder_of_one_group_is_not_opened_to_another_by_one_that_is_there(preserve, bits):
+    group = another_group()
+    fill("src", {"ours": b"1", "theirs": b"2"})
+    os.mkdir("out")
+    for path, each in {"src": 0o750, "out": bits, "src/ours": 0o644, "src/theirs": 0o644}.items():
+        os.chmod(path, each)
+    for path in ("src", "src/theirs"):
+        os.chown(path, -1, group)
+    shuttle.sync("src", "out", preserve=preserve)
+    if preserve:
+        assert (os.stat("out").st_gid, mode("out")) == (group, 0o750)
+    else:
+        assert mode("out/ours") == 0o600
+        assert (os.stat("out/theirs").st_gid, mode("out/theirs") & ~0o020) == (group, 0o640)
 
 
 def test_a_new_mode_in_s3_reaches_a_copy_that_was_current(url_in):

@@ -102,7 +102,8 @@ class FolderWalk:
         self._last_folder: Entry | None = None  # which may turn out to be empty
         self._lacking: list[str] = []  # the copy's folders above this point that may be extra
         self._uncertain: set[str] = set()  # names at and under which nothing is deleted
-        self._private: list[tuple[str, int]] = []  # folders whose copies are open, with masks
+        # Folders whose copies are open, with their masks and any one group that those let in.
+        self._private: list[tuple[str, int, int | None]] = []
         self._linked: set[str] = set()  # paths in the copy that the source's links lead to
         wants = self._filter.wants if self._filter else None
         self._unchanged = UnchangedFiles(folder, top, options.keeping.preserve, wants)
@@ -261,38 +262,38 @@ class FolderWalk:
 
     def _add_folder(self, entry: Entry, copy: Entry | None) -> None:
         options, mode = self._options, entry.mode
+        mask = privacy_mask(mode, is_folder=True)
         if not self._top.has_folders or not self._folder.has_folders:
-            mask = privacy_mask(mode, is_folder=True)
             if "mode" in options.preserve and mask != ANY_MODE:  # only its files can keep that
-                self._private.append((entry.name, mask))
+                self._private.append((entry.name, mask, None))
             return
         is_asked_for = options.only is None or (entry.name and self._is_listed(entry.name[:-1]))
         if is_asked_for and not (copy or options.is_filtered):
             self._last_folder = entry
+        group = sharing_group(entry.source(self._folder).location, mask, self._top)
+        is_foreign = _lacks_group(self._top, entry.name, group)
         if mode is not None and "mode" in options.preserve:
             # Its owner must be able to fill it, now and in the next run.
-            if not copy or copy.mode != mode | 0o700:
-                self._add_mode(entry, mode | 0o700, is_exact=True)
-        elif (mask := privacy_mask(mode, is_folder=True)) != ANY_MODE:
+            if not copy or copy.mode != mode | 0o700 or is_foreign:
+                exact = FolderMode(self._target(entry.name), mode | 0o700, True, group)
+                self._changes.modes.append(exact)
+        elif mask != ANY_MODE:
             target = self._target(entry.name)
             if not copy:
-                self._add_mode(entry, mask, is_exact=False)
+                self._changes.modes.append(FolderMode(target, mask, False, group))
             there = copy if self._compares else _seen(target)
-            if there and (there.mode or 0) & ~mask & 0o111:
-                self._private.append((entry.name, mask))
+            if there and (there.mode or 0) & (0o011 if is_foreign else ~mask & 0o111):
+                self._private.append((entry.name, mask, group))
         if copy and copy.kind == "folder" and not self._private:
             self._unchanged.paired = entry.name
-
-    def _add_mode(self, entry: Entry, mode: int, is_exact: bool) -> None:
-        source, target = entry.source(self._folder).location, self._target(entry.name)
-        group = sharing_group(source, privacy_mask(entry.mode, is_folder=True), target)
-        self._changes.modes.append(FolderMode(target, mode, is_exact, group))
 
     def _as_private(self, entry: Entry) -> Entry:
         """A file that a folder kept private is so itself, where that folder's copy is open."""
         self._private = [each for each in self._private if entry.name.startswith(each[0])]
-        for _, mask in self._private if entry.kind == "file" else ():
-            entry = entry._replace(mode=(entry.mode or 0) & mask)
+        for _, mask, group in self._private if entry.kind == "file" else ():
+            # The copy gets the file's group, which may be one that the folder shut out.
+            allowed = 0o700 if _lacks_group(self._folder, entry.name, group) else mask
+            entry = entry._replace(mode=(entry.mode or 0) & allowed)
         return entry
 
     def _is_listed(self, name: str) -> bool:
@@ -343,6 +344,14 @@ class FolderWalk:
         if storage.file_info(self._folder / plain):
             first, second, target = self._folder / plain, self._folder / name, self._top / plain
             raise UsageError(f"{first} and {second} would both be copied to {target}")
+
+
+def _lacks_group(top: Location, name: str, group: int | None) -> bool:
+    """Whether there is a `group`, and what is at `name` on disk is not known to have it."""
+    try:
+        return group is not None and os.stat(f"{top.path}/{name}").st_gid != group
+    except OSError:
+        return True
 
 
 def _seen(folder: Location) -> FileInfo | None:
