@@ -82,7 +82,7 @@ class Parquet(Table):
     @property
     def overhead(self) -> int:
         columns = len(self.schema)
-        return min(3 * self.memory, 512 * KIB * columns) + COLUMN_COST * columns
+        return min(4 * self.memory, 16 * MIB + 3 * MIB * columns) + COLUMN_COST * columns
 
     @functools.cached_property
     def _reader(self) -> GroupReader:
