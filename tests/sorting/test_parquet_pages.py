@@ -363,6 +363,25 @@ def test_compact_passes_columns_on_with_no_rows_between(tmp_path, monkeypatch):
     assert pa.concat_tables(files) == table
 
 
+def test_compact_counts_long_words_that_outgrow_the_dictionary(path, tmp_path):
+    rng = np.random.default_rng(0)
+    words = pa.array([rng.bytes(2000) for _ in range(1000)])
+    table = pa.table({"word": words.take(np.arange(10_000) // 10)})
+    pq.write_table(table, path, row_group_size=2000)
+    shuttle.compact(path, tmp_path / "out", shards=1, buffer_size="64M", parallel=1)
+    (file,) = map(pq.ParquetFile, (tmp_path / "out").glob("*.parquet"))
+    groups = map(file.metadata.row_group, range(file.num_row_groups))
+    assert max(each.total_byte_size for each in groups) < 4_000_000
+    assert file.read() == table
+
+
+def test_a_name_that_is_not_utf_8_is_an_error_of_the_file(path, tmp_path):
+    pq.write_table(pa.table({"n": [1], "other": [2]}), path, store_schema=False)
+    path.write_bytes(path.read_bytes().replace(b"other", b"\xffther"))
+    with pytest.raises(InputError, match="damaged or not Parquet"):
+        shuttle.sort(path, tmp_path / "out.parquet", by="n")
+
+
 def test_rows_are_as_narrow_as_the_values_allow(path):
     rows = range(1000)
     table = {

@@ -55,7 +55,7 @@ _small_footers: dict[Input, Footer] = {}
 def as_input_errors(file: Input) -> Iterator[None]:
     try:
         yield
-    except (pa.ArrowException, OSError, UnreadableError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, UnreadableError) as error:
         raise InputError(
             f"{file.name} is cut short, damaged or not Parquet that Arrow can read: {error}"
         ) from None

@@ -52,6 +52,7 @@ _SAMPLE_SIZE = 4 * MIB
 _MEASURED_ROWS = 256
 _MEASURED_CHUNKS = 1 << 12  # whose statistics are read, or all of two row groups
 _MOST_WORDS = 4096  # in one column
+_SHORT_WORD = 32  # bytes
 _WORDS_SIZE, _WORD_COST = 4 * MIB, 128  # the memory of all, and of each beyond its text
 
 
@@ -244,6 +245,18 @@ def _text_packing(first: ColumnData, rows: int, room: int) -> Packing:
     return Packing(1 if len(words) + lengths.mean() < 200 else 2, 0, tuple(words))
 
 
+def _bytes_a_row(data: ColumnData, rows: int) -> int:
+    """Its share of any dictionary for so many `rows`, and a long word, which may be written out."""
+    if data.values.ndim == 1:
+        return max(data.values.itemsize, 8)
+    lengths = data.values[:, 1]
+    size = int(lengths.sum()) + data.values.nbytes
+    if data.codes is None:
+        return 8 + size // data.rows
+    words = int(lengths[data.codes].mean()) if lengths.max() > _SHORT_WORD else 0
+    return 8 + size // rows + max(words - _SHORT_WORD, 0)
+
+
 def _is_text(kind: pa.DataType) -> bool:
     return kind in (pa.string(), pa.large_string())
 
@@ -339,13 +352,7 @@ class RowGroupChunk:
         codec = self.reader.codec()
         for group in self.groups:
             for columns in self._batches(codec, group, self._sizes(group)[0]):
-                texts = (each for each in columns if each.values.ndim > 1)
-                size = sum(
-                    (int(each.values[:, 1].sum()) + each.values.nbytes)
-                    // (each.rows if each.codes is None else group.rows)
-                    for each in texts
-                )
-                size += sum(max(each.values.itemsize, 8) for each in columns)
+                size = sum(_bytes_a_row(each, group.rows) for each in columns)
                 yield ColumnRows(list(columns)), size
 
     def tables(self) -> Iterator[pa.Table]:
