@@ -51,11 +51,6 @@ class Bench:
     repeat: int
     keeps_inputs: bool
 
-    def time(self, command, before=lambda: None, env=None, limit=None, warm=False):
-        """The median run of one command."""
-        found = self.alternate({"": command}, lambda _: before(), env=env, warm=[""] * warm)
-        return found[""]
-
     def alternate(self, commands, before, after=lambda _: None, peers=(), env=None, warm=()):
         """Run each tool's command in turn, `repeat` times over, and give their medians.
 

@@ -18,6 +18,8 @@ from shuttle.cli.main import run
 from shuttle.errors import InputError, ShuttleError, StoreError, UsageError
 from shuttle.sizes import MIB
 from shuttle.storage import Location, Source
+from shuttle.storage.attributes import Attributes
+from shuttle.storage.local import LocalStore
 from shuttle.storage.trees import Tree
 from shuttle.transfer.compare import is_settled
 from tests.servers import Refusal
@@ -380,6 +382,19 @@ def test_what_one_group_may_read_is_not_opened_to_another(preserve, is_member, m
     for name, bits in modes.items():
         expected = (group, bits) if is_member else (os.getegid(), bits & 0o700)
         assert (os.stat(f"out/{name}").st_gid, mode(f"out/{name}") & ~0o020) == expected
+
+
+def test_a_file_has_its_group_before_it_has_its_bytes():
+    group, seen = another_group(), []
+
+    def buffers():
+        seen.extend(os.stat(each).st_gid for each in os.scandir("out"))
+        yield b"secret"
+
+    attributes = Attributes(mask=0o770, group=group)
+    file = Location.parse("out/file")
+    LocalStore(file).write(file, buffers(), False, None, attributes=attributes)
+    assert seen == [group]
 
 
 def another_group():

@@ -138,7 +138,7 @@ class SortOptions(SortKeywords, UniqKeywords):
             _check_type(each.name.removeprefix("shuffle_"), each.type, getattr(self, each.name))
         self.line_keys()
         if self.top is not None and not 1 <= self.top < 1 << 62:
-            raise UsageError(f"--top takes a number of records, from 1 on, not {self.top}")
+            raise UsageError(f"--top takes a number of records, 1 to 2**62 - 1, not {self.top}")
         for name in ("top", "unique_by") if self.check or self.merge else ():
             if getattr(self, name):
                 raise UsageError(f"{flag(name)} does not go with {'-c' if self.check else '-m'}")

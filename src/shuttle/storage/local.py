@@ -100,6 +100,9 @@ class LocalStore(Store):
             mode = 0o600 if is_private else 0o666 & attributes.mask
             try:
                 with _opened(hidden, _NEW_FILE | os.O_EXCL, mode) as descriptor:
+                    if attributes.group is not None and not is_private:  # before it holds anything
+                        group = Attributes(mask=attributes.mask, group=attributes.group)
+                        self.set_attributes(file.with_path(hidden), group)
                     _write_at(descriptor, 0, buffers)
                     if inherits:  # or a power cut could take both the old file and the new
                         system.sync(descriptor)
