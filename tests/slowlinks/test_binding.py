@@ -232,9 +232,14 @@ def test_a_small_output_comes_with_the_news_of_it(cluster, stage, size, is_fetch
     last = stage.task("last", *inputs, do=lambda *_: [np.arange(size, dtype="u1"), "text"])
     ((array, text),) = shuttle.compute(last, scheduler=cluster.client, optimize_graph=False)
     assert np.array_equal(array, np.arange(size, dtype="u1")) and array.flags.writeable
-    logs = cluster.client.run(lambda dask_worker: list(dask_worker.transfer_outgoing_log))
-    served = {key for log in logs.values() for each in log for key in each["keys"]}
-    assert (text, last.key in served) == ("text", is_fetched)
+    assert text == "text"
+
+    def served():
+        logs = cluster.client.run(lambda dask_worker: list(dask_worker.transfer_outgoing_log))
+        return {key for log in logs.values() for each in log for key in each["keys"]}
+
+    # A worker logs a transfer only once it is acknowledged.
+    wait_until(lambda: (last.key in served()) == is_fetched)
 
 
 def test_a_result_goes_by_the_scheduler_while_its_connection_is_not_up(cluster, stage):
