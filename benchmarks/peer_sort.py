@@ -6,7 +6,6 @@ They are told the types, and for lines not to look for quotes, as either would s
 import glob
 import json
 import os
-import shutil
 import sys
 import time
 from types import SimpleNamespace
@@ -128,15 +127,17 @@ def datafusion(job):
 
 
 def daft(job):
-    """On its local runner. Its files have random names, so they are renamed in their order."""
+    """On its local runner. Arrow writes the lines, as Daft's writer made a file for each."""
     import daft
+    from pyarrow import csv
+
+    plain = csv.WriteOptions(include_header=False, delimiter="\x1f", quoting_style="none")
 
     def sort():
-        shutil.rmtree(job.target, ignore_errors=True)
         lines = daft.read_text(job.source, skip_blank_lines=False).sort("text")
-        written = lines.write_csv(job.target, header=False, delimiter="\x1f", quote="\x1e")
-        for number, path in enumerate(written.to_pydict()["path"]):
-            os.rename(path.removeprefix("file://"), f"{job.target}/part-{number:05}")
+        with open(job.target, "wb") as file:
+            for batch in lines.to_arrow_iter():
+                csv.write_csv(batch, file, plain)
 
     _time_the_second(sort)
 
