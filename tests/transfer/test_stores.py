@@ -15,6 +15,7 @@ from shuttle.errors import InputError, ShuttleError, UsageError
 from shuttle.sizes import GIB, MIB
 from shuttle.storage import Location, Source
 from shuttle.transfer.layout import plan_layout
+from shuttle.transfer.mover import BufferPool
 from shuttle.transfer.options import CopyOptions
 from shuttle.transfer.outputs import CopyOutput
 from shuttle.transfer.request import CopyRequest
@@ -152,6 +153,8 @@ def test_damage_is_caught_in_a_file_that_fits_in_a_part(
         upload_in_parts(s3_server, f"{source}/f", sizes)
     for module in ("layout", "mover"):
         monkeypatch.setattr(f"shuttle.transfer.{module}.BUFFER", buffer)
+    # The usual pool would keep a buffer of this size, and lend it to later tests.
+    monkeypatch.setattr("shuttle.transfer.mover._BUFFERS", BufferPool(8 * buffer))
     proxy.inject("flip-reply", "^GET [^?]*$")
     shuttle.copy(source, target, source_options={"endpoint_url": proxy.url})
     assert not proxy.pending
